@@ -1,0 +1,1 @@
+"""What the library packages share. Nothing here is public."""

@@ -1,0 +1,43 @@
+"""Which device is meant, and what it can do."""
+
+import torch
+
+Device = torch.device | str | int | None
+
+
+def resolve_device(device: Device) -> torch.device:
+    """Return the device named, with its index; None means the accelerator in use, else the CPU."""
+    if device is None:
+        return _device_in_use()
+    try:
+        resolved = torch.device(device)
+    except (RuntimeError, TypeError):
+        raise ValueError(f"{device!r} is not a device here: pass 'cpu', 'cuda' or 'cuda:1'") from None
+    if resolved.type == "cpu":
+        return torch.device("cpu")
+    backend = getattr(torch, resolved.type, None)
+    present = backend.device_count() if backend and hasattr(backend, "device_count") else 0
+    if (resolved.index or 0) >= present:
+        raise ValueError(f"device {str(resolved)!r} is not available: torch sees {present} of that kind")
+    if resolved.index is None:
+        # Asking an idle backend for its current device would create a context on it.
+        started = backend is not None and getattr(backend, "is_initialized", bool)()
+        return torch.device(resolved.type, backend.current_device() if backend and started else 0)
+    return resolved
+
+
+def _device_in_use() -> torch.device:
+    for name in ("cuda", "xpu"):
+        if getattr(torch, name).is_initialized():
+            return torch.device(name, getattr(torch, name).current_device())
+    if torch.backends.mps.is_available() and torch.mps.current_allocated_memory():
+        return torch.device("mps", 0)
+    return torch.device("cpu")
+
+
+def float64_device(device: torch.device) -> torch.device:
+    """Return where to reduce values that live on `device`: there, unless it lacks float64."""
+    lacks_float64 = device.type == "mps" or (
+        device.type == "xpu" and not torch.xpu.get_device_properties(device).has_fp64
+    )
+    return torch.device("cpu") if lacks_float64 else device

@@ -1,0 +1,50 @@
+"""The versioned state that every accumulator saves, loads and pickles."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from typing import Any, ClassVar, Self
+
+
+class Stateful(ABC):
+    """Subclasses export tensors and plain values only, so that `weights_only=True` loads them."""
+
+    _KIND: ClassVar[str]
+    _VERSION: ClassVar[int]
+
+    @abstractmethod
+    def _export(self) -> dict[str, Any]:
+        """Return the state, sharing no memory with this object."""
+
+    @abstractmethod
+    def _restore(self, state: Mapping[str, Any]) -> None:
+        """Check all of `state`, then adopt it. Unpickling calls this without `__init__`."""
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return a snapshot that `torch.load(weights_only=True)` can read back."""
+        return {"kind": self._KIND, "version": self._VERSION, **self._export()}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> Self:
+        """Replace the contents and the settings with those of a `state_dict()`."""
+        if not isinstance(state, Mapping) or state.get("kind") != self._KIND:
+            found = state.get("kind", "other keys") if isinstance(state, Mapping) else type(state).__name__
+            raise ValueError(f"expected the state_dict of a {self._KIND}, but found {found}")
+        if state.get("version") not in range(1, self._VERSION + 1):
+            raise ValueError(
+                f"this {self._KIND} state has format version {state.get('version')!r} and this release "
+                f"reads up to {self._VERSION}: upgrade oom-notebooks"
+            )
+        try:
+            self._restore(state)
+        except (KeyError, AttributeError, TypeError) as error:
+            raise ValueError(f"this {self._KIND} state is incomplete or damaged: {error!r}") from error
+        return self
+
+    def __getstate__(self) -> dict[str, Any]:
+        return self.state_dict()
+
+    def __setstate__(self, state: Mapping[str, Any]) -> None:
+        self.load_state_dict(state)
+
+    def _require_same_kind(self, other: object) -> None:
+        if getattr(other, "_KIND", None) != self._KIND:
+            raise TypeError(f"a {self._KIND} merges with another {self._KIND}, not {type(other).__name__}")

@@ -1,0 +1,92 @@
+"""Reading tensors and arrays of any dtype and layout without copying them whole."""
+
+from collections.abc import Iterator
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from nbutils._core.devices import float64_device
+
+# Values converted at a time: 2 MiB as float64 on the CPU, more where each launch costs more.
+_CPU_BLOCK = 2**18
+_DEVICE_BLOCK = 2**22
+
+
+def as_tensor(values: Any, name: str = "values") -> Tensor:
+    """Return real `values` as a detached, strided tensor that shares their memory where it can."""
+    if not isinstance(values, Tensor):
+        values = _from_array(values, name)
+    if values.is_complex():
+        raise TypeError(f"{name} must be real, not {values.dtype}: pass .abs() or .real")
+    if values.is_nested or values.is_meta:
+        raise TypeError(f"{name} is a nested or meta tensor: pass ordinary tensors that hold values")
+    values = values.detach()
+    if values.is_quantized:
+        return values.dequantize()
+    return values.resolve_neg() if values.layout == torch.strided else values.to_dense()
+
+
+def _from_array(values: Any, name: str) -> Tensor:
+    if isinstance(values, np.ma.MaskedArray):
+        raise TypeError(f"{name} is a masked array, whose mask would be ignored: pass .compressed()")
+    expected = f"{name} must be a tensor or an array of real numbers"
+    try:
+        array = np.asarray(values)
+    except (ValueError, TypeError, RuntimeError) as error:
+        raise TypeError(f"{expected}; this {type(values).__name__} is not one ({error})") from None
+    if array.dtype.kind not in "biufc":
+        raise TypeError(f"{expected}, not {type(values).__name__} (dtype {array.dtype})")
+    if array.dtype.char == "g":
+        array = array.astype(np.float64)
+    # Rebuilt from kind and width: torch knows one spelling of each dtype, in native byte order.
+    plain = np.dtype(f"{array.dtype.kind}{array.itemsize}")
+    if array.dtype != plain or any(step < 0 or step % array.itemsize for step in array.strides):
+        array = array.astype(plain, order="C")
+    elif not array.flags.writeable:
+        # torch warns of read-only arrays because it might write to them. We never do.
+        interface = {**array.__array_interface__, "data": (array.ctypes.data, False)}
+        array = np.asarray(SimpleNamespace(__array_interface__=interface, owner=array))
+    return torch.from_numpy(array.view(plain))
+
+
+def storage_order(x: Tensor) -> list[int]:
+    """Return the permutation that puts the axes in the order in which they lie in memory."""
+    return sorted(range(x.ndim), key=lambda axis: -x.stride()[axis])
+
+
+def block_size(x: Tensor) -> int:
+    return _CPU_BLOCK if x.device.type == "cpu" else _DEVICE_BLOCK
+
+
+def block_slices(shape: tuple[int, ...], limit: int, whole: int | None = None) -> Iterator[tuple[slice, ...]]:
+    """Cover `shape` with boxes of at most `limit` values, or as few as keeps the axis `whole` uncut."""
+    steps = list(shape)
+    room = max(1, limit // (1 if whole is None else max(1, shape[whole])))
+    for axis in reversed(range(len(shape))):
+        if axis != whole:
+            steps[axis] = max(1, min(shape[axis], room))
+            room //= steps[axis]
+
+    def boxes(axis: int) -> Iterator[tuple[slice, ...]]:
+        if axis == len(shape):
+            yield ()
+            return
+        for start in range(0, shape[axis], max(1, steps[axis])):
+            for rest in boxes(axis + 1):
+                yield (slice(start, start + steps[axis]), *rest)
+
+    return boxes(0)
+
+
+def as_float(x: Tensor) -> Tensor:
+    """Return `x` as float32 if that holds its dtype exactly, else as float64."""
+    fits_float32 = x.dtype == torch.float32 or x.element_size() <= 2
+    return x.to(float64_device(x.device)).to(torch.float32 if fits_float32 else torch.float64)
+
+
+def is_plain_float(x: Tensor) -> bool:
+    """Whether a kernel can read `x` where it lies."""
+    return x.dtype in (torch.float32, torch.float64) and x.is_contiguous()

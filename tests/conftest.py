@@ -1,0 +1,37 @@
+import sys
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+from nbutils.streaming import _backend
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=150,
+    suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.too_slow],
+)
+settings.load_profile("seeded")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("cuda") and not torch.cuda.is_available():
+        pytest.skip("no GPU")
+    if item.get_closest_marker("linux") and sys.platform != "linux":
+        pytest.skip("needs Linux")
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(params=["kernels", "torch", pytest.param("cuda", marks=pytest.mark.cuda)])
+def device(request, monkeypatch):
+    """Runs a test on each implementation: the CPU kernels, and the torch path on the CPU and on a GPU."""
+    if request.param == "torch":
+        monkeypatch.setattr(_backend, "KERNEL_DEVICES", set())
+    return "cuda" if request.param == "cuda" else "cpu"

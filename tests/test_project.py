@@ -1,0 +1,38 @@
+import subprocess
+import sys
+import tomllib
+from pathlib import Path
+
+import pytest
+import yaml
+
+ROOT = Path(__file__).parents[1]
+LIBRARY = [name for name in ("memory", "streaming", "logs", "active") if (ROOT / "nbutils" / name).is_dir()]
+
+
+def test_the_conda_and_pip_environments_agree():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    environment = yaml.safe_load((ROOT / "environment.yml").read_text())
+    conda_names = {"torch": "pytorch", "matplotlib": "matplotlib-base"}
+    expected = {"pip", "python" + project["requires-python"]}
+    for requirement in project["dependencies"] + project["optional-dependencies"]["dev"]:
+        name, version = requirement.split(">=")
+        expected.add(f"{conda_names.get(name, name)}>={version}")
+    assert set(environment["dependencies"]) == expected
+    assert environment["channels"] == ["conda-forge", "nodefaults"]
+
+
+def test_the_library_imports_nothing_heavy():
+    imports = "; ".join(f"import nbutils.{name}" for name in LIBRARY)
+    code = f"import sys; {imports}; print(*sys.modules)"
+    loaded = set(subprocess.check_output([sys.executable, "-c", code], text=True).split())
+    assert not loaded & {"pandas", "matplotlib", "IPython", "ipywidgets", "numba", "nbutils.lab"}
+
+
+@pytest.mark.parametrize("package", ["_core", *LIBRARY, "lab"])
+def test_imports_run_one_way(package):
+    level = {"_core": 0, "memory": 1, "streaming": 2, "logs": 2, "active": 2, "lab": 3, "cli": 4}
+    forbidden = [other for other in level if other != package and level[other] >= level[package]]
+    for path in (ROOT / "nbutils" / package).rglob("*.py"):
+        for other in forbidden:
+            assert f"from nbutils.{other}" not in path.read_text(), path
