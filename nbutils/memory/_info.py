@@ -1,0 +1,91 @@
+"""How much memory there is, and getting some back."""
+
+import gc
+import sys
+import traceback
+from dataclasses import dataclass, fields
+
+import torch
+
+from nbutils._core.devices import Device, resolve_device
+from nbutils._core.sizes import format_size
+from nbutils.memory._errors import linked_errors
+from nbutils.memory._limits import host_limits
+from nbutils.memory._process import trim_heap
+
+
+@dataclass(frozen=True)
+class MemoryInfo:
+    """Bytes under the tightest limit, which `limited_by` names.
+
+    On a GPU, `used` is this process's tensors, `reserved` is what torch's allocator holds, and `blocked`
+    is what others hold: the driver's context and other processes. Those fields are None on the CPU.
+    """
+
+    total: int
+    available: int
+    used: int
+    limited_by: str
+    reserved: int | None = None
+    peak_used: int | None = None
+    peak_reserved: int | None = None
+    blocked: int | None = None
+
+    def __str__(self) -> str:
+        values = {field.name: getattr(self, field.name) for field in fields(self)}
+        sizes = [f"{name} {format_size(value)}" for name, value in values.items() if isinstance(value, int)]
+        return f"{', '.join(sizes)} (limited by {self.limited_by})"
+
+
+def memory_info(device: Device = None) -> MemoryInfo:
+    """Return the state of a device's memory. On the CPU that is the least of RAM, cgroups and rlimits."""
+    device = resolve_device(device)
+    if device.type == "cpu":
+        limit = min(host_limits(), key=lambda limit: limit.available)
+        return MemoryInfo(limit.total, limit.available, limit.used, limit.name)
+    if device.type == "mps":
+        total, used = torch.mps.recommended_max_memory(), torch.mps.current_allocated_memory()
+        available = min(max(0, total - used), available_memory("cpu"))
+        return MemoryInfo(total, available, used, "device", torch.mps.driver_allocated_memory())
+    return _gpu_info(device)
+
+
+def _gpu_info(device: torch.device) -> MemoryInfo:
+    backend = getattr(torch, device.type)
+    free, total = backend.mem_get_info(device)
+    used, reserved = backend.memory_allocated(device), backend.memory_reserved(device)
+    fraction = getattr(backend, "get_per_process_memory_fraction", lambda _: 1.0)(device)
+    allowed = int(total * fraction)
+    capped = allowed < free + reserved
+    return MemoryInfo(
+        total=allowed if capped else total,
+        available=max(0, min(allowed, free + reserved) - used),
+        used=used,
+        limited_by="per-process fraction" if capped else "device",
+        reserved=reserved,
+        peak_used=backend.max_memory_allocated(device),
+        peak_reserved=backend.max_memory_reserved(device),
+        blocked=max(0, total - free - reserved),
+    )
+
+
+def available_memory(device: Device = None) -> int:
+    """Return the bytes that this process can still use on a device. Page cache counts as available."""
+    return memory_info(device).available
+
+
+def free_memory() -> None:
+    """Release what the last traceback pins, collect garbage, and empty the allocators' caches.
+
+    This clears the variables that a post-mortem debugger would show.
+    """
+    last = getattr(sys, "last_value", None)
+    for error in linked_errors(last, follow_context=True) if last else ():
+        traceback.clear_frames(error.__traceback__)
+    gc.collect()
+    for backend in (torch.cuda, torch.xpu):
+        if backend.is_initialized():
+            backend.empty_cache()
+    if torch.backends.mps.is_available():
+        torch.mps.empty_cache()
+    trim_heap()

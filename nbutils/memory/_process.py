@@ -1,0 +1,49 @@
+"""What the operating system counts for one process."""
+
+import contextlib
+import ctypes
+import sys
+
+import psutil
+
+
+def proc_status(pid: int | str = "self") -> dict[str, int]:
+    """Return the sizes in Linux's /proc/PID/status, in bytes; nothing elsewhere or for a dead process."""
+    try:
+        with open(f"/proc/{pid}/status", "rb", buffering=0) as file:
+            lines = [line.split() for line in file.read().splitlines() if line.endswith(b" kB")]
+    except OSError:
+        return {}
+    return {line[0][:-1].decode(): int(line[1]) * 1024 for line in lines if len(line) == 3}
+
+
+def resident_and_peak(pid: int | None = None) -> tuple[int, int]:
+    """Return resident bytes and their high-water mark, which is the same where the kernel keeps none."""
+    status = proc_status(pid or "self")
+    resident = status["VmRSS"] if "VmRSS" in status else psutil.Process(pid).memory_info().rss
+    return resident, status.get("VmHWM", resident)
+
+
+def unreclaimable(pid: int | None = None) -> int:
+    """Return resident bytes less mapped files, which the kernel can drop under pressure."""
+    status = proc_status(pid or "self")
+    if "RssAnon" in status:
+        return status["RssAnon"] + status["RssShmem"]
+    return psutil.Process(pid).memory_info().rss
+
+
+def reset_peak() -> bool:
+    """Reset this process's high-water mark, and return whether the kernel allowed it."""
+    try:
+        with open("/proc/self/clear_refs", "wb", buffering=0) as file:
+            file.write(b"5")
+    except OSError:
+        return False
+    return True
+
+
+def trim_heap() -> None:
+    """Hand freed pages back to the kernel; glibc keeps them otherwise."""
+    if sys.platform == "linux":
+        with contextlib.suppress(AttributeError):  # musl has no malloc_trim
+            ctypes.CDLL(None).malloc_trim(0)

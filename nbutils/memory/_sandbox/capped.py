@@ -1,0 +1,144 @@
+"""`run_capped`: have an out-of-memory failure in another process, and live to read about it."""
+
+import contextlib
+import os
+import signal
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import torch
+
+from nbutils._core.checks import real_number
+from nbutils._core.devices import Device, resolve_device
+from nbutils._core.sizes import Size, format_size, positive_size
+from nbutils.memory._errors import OOM_TEXT
+from nbutils.memory._sandbox.job import Finished, Job, Settings
+from nbutils.memory._sandbox.launcher import kill_tree, launch
+from nbutils.memory._sandbox.watchdog import Watchdog
+from nbutils.memory._tracking import SAMPLE_SECONDS
+
+Status = Literal["ok", "oom", "killed", "error", "crashed", "timeout"]
+
+# What loading the call and sending its result back may add to the time-out.
+_TRANSFER_SECONDS = 120
+
+
+@dataclass(frozen=True, repr=False)
+class Outcome:
+    """How a capped call ended.
+
+    `status` is "ok", "oom" (an allocator refused), "killed" (by the watchdog), "error", "crashed" or
+    "timeout". `peak` and the (seconds, bytes) points of `timeline` are growth beyond the warmed-up process.
+    """
+
+    status: Status
+    value: Any = None
+    error: str | None = None
+    peak: int = 0
+    seconds: float = 0.0
+    timeline: list[tuple[float, int]] = field(default_factory=list)
+    traceback: str | None = None
+
+    def __repr__(self) -> str:
+        error = f", error={self.error!r}" if self.error else ""
+        return f"Outcome({self.status!r}, peak={format_size(self.peak)}, seconds={self.seconds:.3g}{error})"
+
+
+def run_capped(
+    fn: Callable[..., Any], *args: Any, limit: Size, timeout: float | None = 600, device: Device = "cpu"
+) -> Outcome:
+    """Call `fn(*args)` in another process that may grow by `limit`, and report how that ended.
+
+    `fn` may be a lambda or come from a notebook cell. It travels with its arguments and the globals that it
+    names, and they do not count against `limit`. What it prints appears here. On CUDA the cap and the
+    measurements are those of torch's allocator. This guards against accidents, not against hostile code.
+    """
+    if not callable(fn):
+        raise TypeError(
+            f"fn must be a function, not {type(fn).__name__}: pass it uncalled, then its arguments"
+        )
+    limit = positive_size(limit, "limit")
+    seconds = float("inf") if timeout is None else real_number(timeout, "timeout")
+    if not seconds > 0:
+        raise ValueError(f"timeout must be a positive number of seconds or None, not {timeout!r}")
+    device = resolve_device(device)
+    if device.type not in ("cpu", "cuda"):
+        raise ValueError(f"run_capped can cap 'cpu' or 'cuda', not {device.type!r}")
+
+    with tempfile.TemporaryDirectory(prefix="nbutils-", ignore_cleanup_errors=True) as folder:
+        job = Job(folder)
+        try:
+            job.send("call", (fn, args))
+        except OSError:
+            raise
+        except Exception as error:
+            raise TypeError(
+                f"fn, its arguments or a global that it names cannot be sent to another process ({error}); "
+                "create generators, open files and locks inside fn"
+            ) from error
+        torch_state = torch.get_num_threads(), torch.get_default_dtype()
+        job.send(
+            "settings", Settings(limit, str(device), *torch_state, os.getcwd(), sys.path, dict(os.environ))
+        )
+        return _supervise(job, limit, seconds, on_device=device.type != "cpu")
+
+
+def _supervise(job: Job, limit: int, timeout: float, on_device: bool) -> Outcome:
+    stopped: tuple[Status, str] | None = None
+    with _echo(job) as echo, launch(job) as (server, pid):
+        watchdog = Watchdog(job, pid, limit, on_device)
+        last_moment = time.monotonic() + timeout + _TRANSFER_SECONDS
+        while (code := server.exit_code(wait=SAMPLE_SECONDS)) is None:
+            echo()
+            if stopped:
+                continue
+            if watchdog.over_limit():
+                stopped = "killed", f"Killed: the process grew past its limit of {format_size(limit)}"
+            elif (watchdog.seconds > timeout and not job.has("finished")) or time.monotonic() > last_moment:
+                stopped = "timeout", f"Stopped after the time-out of {timeout:g} s"
+            if stopped:
+                kill_tree(pid)
+        watchdog.finish()
+
+    points = watchdog.timeline.points
+    finished: Finished | None = job.read("finished") if job.has("finished") else None
+    if stopped or finished is None or (finished.status == "ok" and not job.has("value")):
+        status, error = stopped or _describe_death(code, job)
+        return Outcome(status, None, error, watchdog.peak, watchdog.seconds, points)
+    value = job.read("value") if finished.status == "ok" else None
+    peak = max(finished.peak, watchdog.peak)
+    points = [point for point in points if point[0] <= finished.seconds]
+    # A failed call ends at its peak; the last sample may predate its final allocations.
+    points.append((finished.seconds, peak if finished.status == "oom" or len(points) == 1 else points[-1][1]))
+    return Outcome(finished.status, value, finished.error, peak, finished.seconds, points, finished.traceback)
+
+
+def _describe_death(code: int, job: Job) -> tuple[Status, str]:
+    with job.stderr.open("rb") as file:
+        file.seek(max(0, job.stderr.stat().st_size - 20_000))
+        last_words = file.read().decode(errors="replace").split("Fatal Python error")[0].strip()[-2000:]
+    how = f"on signal {-code} ({signal.strsignal(-code)})" if code < 0 else f"with exit code {code}"
+    # Native code that cannot raise prints the allocator's complaint and aborts.
+    status: Status = "oom" if OOM_TEXT.search("\n".join(last_words.splitlines()[-2:])) else "crashed"
+    return status, f"The process ended {how}. {last_words}".strip()
+
+
+@contextlib.contextmanager
+def _echo(job: Job) -> Iterator[Callable[[], None]]:
+    """Yield a function that passes on what the worker has printed since the last call."""
+    with (
+        job.stdout.open("w+", encoding="utf-8", errors="replace", newline="") as out,
+        job.stderr.open("w+", encoding="utf-8", errors="replace", newline="") as err,
+    ):
+
+        def echo() -> None:
+            for source, target in ((out, sys.stdout), (err, sys.stderr)):
+                if text := source.read():
+                    print(text, end="", file=target, flush=True)
+
+        yield echo
+        echo()

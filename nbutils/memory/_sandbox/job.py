@@ -1,0 +1,59 @@
+"""The private folder through which the caller and the worker talk. Files outlive a killed worker."""
+
+import pickle
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+Message = Literal["settings", "call", "started", "finished", "value"]
+
+
+@dataclass(frozen=True)
+class Settings:
+    limit: int
+    device: str
+    threads: int
+    default_dtype: Any
+    cwd: str
+    path: list[str]
+    environ: dict[str, str]
+
+
+@dataclass(frozen=True)
+class Started:
+    time: float
+    resident: int
+    unreclaimable: int
+    has_rlimit: bool
+
+
+@dataclass(frozen=True)
+class Finished:
+    status: Literal["ok", "oom", "error"]
+    peak: int = 0
+    seconds: float = 0.0
+    error: str | None = None
+    traceback: str | None = None
+
+
+class Job:
+    def __init__(self, folder: str) -> None:
+        self.folder = Path(folder)
+        self.stdout = self.folder / "stdout"
+        self.stderr = self.folder / "stderr"
+        self.device_samples = self.folder / "device-samples"
+
+    def send(self, message: Message, value: Any) -> None:
+        import cloudpickle
+
+        partial = self.folder / f"{message}.partial"
+        with partial.open("wb") as file:
+            cloudpickle.dump(value, file)
+        partial.replace(self.folder / message)
+
+    def has(self, message: Message) -> bool:
+        return (self.folder / message).exists()
+
+    def read(self, message: Message) -> Any:
+        with (self.folder / message).open("rb") as file:
+            return pickle.load(file)

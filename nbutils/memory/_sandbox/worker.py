@@ -1,0 +1,142 @@
+"""The capped process: warm up, set the cap, run the job, report."""
+
+import contextlib
+import faulthandler
+import importlib
+import os
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Iterator
+
+import torch
+
+from nbutils._core.threads import map_threads
+from nbutils.memory._errors import is_oom
+from nbutils.memory._process import proc_status, resident_and_peak, trim_heap, unreclaimable
+from nbutils.memory._sandbox.job import Finished, Job, Settings, Started
+from nbutils.memory._tracking import SAMPLE_SECONDS, track_memory
+
+
+def preload() -> None:
+    """Import and compile what would abort or hang under a cap. Starts no thread pool, so forks are safe."""
+    torch.optim.Adam([torch.zeros(1, requires_grad=True)])
+    # By name: only this program needs the kernels, and `nbutils.memory` must not depend on them.
+    importlib.import_module("nbutils.streaming._kernels").load_all()
+
+
+def work(job: Job) -> None:
+    for path, descriptor in ((job.stdout, 1), (job.stderr, 2)):
+        with path.open("ab") as file:
+            os.dup2(file.fileno(), descriptor)
+    faulthandler.enable()
+    try:
+        settings: Settings = job.read("settings")
+        _adopt(settings)
+        function, args = job.read("call")
+        device = torch.device(settings.device)
+        _warm_up(device)
+    except BaseException as error:
+        job.send("finished", _failure(error, "error", "The sandbox could not load the call. "))
+        return
+
+    failure, status = None, "error"
+    with _cap(job, settings.limit, device) as has_rlimit, track_memory(device, timeline=False) as usage:
+        job.send("started", Started(time.time(), resident_and_peak()[0], unreclaimable(), has_rlimit))
+        try:
+            value = function(*args)
+            if device.type == "cuda":
+                torch.cuda.synchronize()
+        except BaseException as error:
+            failure = error
+            # Judged while the cap holds, since some errors are an OOM only next to one.
+            status = "oom" if _is_oom_under_cap(error) else "error"
+    finished = Finished("ok") if failure is None else _failure(failure, status)
+    job.send(
+        "finished", Finished(finished.status, usage.peak, usage.seconds, finished.error, finished.traceback)
+    )
+    if failure is None:
+        try:
+            job.send("value", value)
+        except Exception as error:
+            unsent = _failure(error, "error", "The result could not be sent back. ")
+            job.send("finished", Finished("error", usage.peak, usage.seconds, unsent.error, unsent.traceback))
+
+
+def _is_oom_under_cap(error: BaseException) -> bool:
+    try:
+        return is_oom(error)
+    except MemoryError:
+        return True
+
+
+def _failure(error: BaseException, status: str, context: str = "") -> Finished:
+    text = context + "".join(traceback.format_exception_only(error)).strip()
+    trace = "".join(traceback.format_exception(error))
+    return Finished("oom" if status == "oom" else "error", error=text, traceback=trace)
+
+
+def _adopt(settings: Settings) -> None:
+    """Take on the caller's present state; the server may have started long ago."""
+    os.chdir(settings.cwd)
+    os.environ.clear()
+    os.environ.update(settings.environ)
+    sys.path[:] = settings.path
+    importlib.invalidate_caches()
+    torch.set_num_threads(settings.threads)
+    torch.set_default_dtype(settings.default_dtype)
+    # Forks would otherwise all draw the same numbers.
+    torch.seed()
+    importlib.import_module("numpy.random").seed()
+
+
+def _warm_up(device: torch.device) -> None:
+    """Start the thread pools and touch the libraries, so that the cap and the peak are the job's alone."""
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    with torch.random.fork_rng(devices=[]):
+        layer = torch.nn.Conv2d(16, 16, 3).to(device)
+        optimiser = torch.optim.Adam(layer.parameters())
+        layer(torch.ones(4, 16, 48, 48, device=device)).relu().square().mean().backward()
+        optimiser.step()
+    for dtype in (torch.float32, torch.float64):
+        square = torch.ones(256, 256, dtype=dtype, device=device)
+        host = (square @ square).exp().cpu().numpy()
+    host.dot(host)
+    map_threads(time.sleep, [0.002] * torch.get_num_threads())
+
+
+@contextlib.contextmanager
+def _cap(job: Job, limit: int, device: torch.device) -> Iterator[bool]:
+    """Hold the cap inside the block, and yield whether a resource limit enforces it."""
+    trim_heap()
+    if device.type == "cuda":
+        torch.cuda.empty_cache()
+        _, total = torch.cuda.mem_get_info()
+        torch.cuda.set_per_process_memory_fraction(min(1.0, (torch.cuda.memory_reserved() + limit) / total))
+        threading.Thread(
+            target=_record_device, args=(job, torch.cuda.memory_allocated(), device), daemon=True
+        ).start()
+        yield False
+    elif sys.platform == "linux" and "VmData" in (status := proc_status()):
+        import resource
+
+        before = resource.getrlimit(resource.RLIMIT_DATA)
+        ceiling = sys.maxsize if before[1] == resource.RLIM_INFINITY else before[1]
+        resource.setrlimit(resource.RLIMIT_DATA, (min(status["VmData"] + limit, ceiling), before[1]))
+        try:
+            yield True
+        finally:
+            resource.setrlimit(resource.RLIMIT_DATA, before)
+    else:
+        yield False
+
+
+def _record_device(job: Job, baseline: int, device: torch.device) -> None:
+    """The caller cannot see this process's allocator, so write down what it does."""
+    with job.device_samples.open("a", buffering=1) as file:
+        while True:
+            time.sleep(SAMPLE_SECONDS)
+            now, peak = torch.cuda.memory_allocated(device), torch.cuda.max_memory_allocated(device)
+            file.write(f"{time.time()} {now - baseline} {peak - baseline}\n")

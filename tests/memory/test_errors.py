@@ -1,0 +1,94 @@
+import errno
+
+import numpy as np
+import pytest
+import torch
+
+from nbutils.memory import is_oom, run_capped, should_reduce_batch_size
+
+
+def caused_by(cause):
+    error = ValueError("outer")
+    error.__cause__ = cause
+    return error
+
+
+OOM_TEXTS = [
+    "CUDA out of memory. Tried to allocate 2.00 GiB",
+    "HIP out of memory.",
+    "XPU out of memory.",
+    "CUDA error: out of memory",
+    "MPS backend out of memory (MPS allocated: 5 GB)",
+    "DefaultCPUAllocator: not enough memory: you tried to allocate 8 bytes.",
+    "std::bad_alloc",
+    "CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`",
+    "cuDNN error: CUDNN_STATUS_ALLOC_FAILED",
+    "unable to mmap 64 bytes from file </torch_1>: Cannot allocate memory (12)",
+]
+
+
+@pytest.mark.parametrize(
+    "error",
+    [
+        *map(RuntimeError, OOM_TEXTS),
+        torch.OutOfMemoryError("anything"),
+        MemoryError(),
+        OSError(errno.ENOMEM, "no"),
+        caused_by(caused_by(MemoryError())),
+        ExceptionGroup("several", [KeyError(), MemoryError()]),
+    ],
+)
+def test_ooms(error):
+    assert is_oom(error)
+    assert should_reduce_batch_size(error)
+
+
+@pytest.mark.parametrize(
+    "error",
+    [
+        RuntimeError(12),
+        RuntimeError(),
+        KeyError("CUDA out of memory"),
+        OSError(errno.ENOENT, "missing", "CUDA out of memory.txt"),
+        RuntimeError("CUDA error: an illegal memory access was encountered"),
+        RuntimeError("could not create a primitive"),
+        KeyboardInterrupt(),
+    ],
+)
+def test_other_errors(error):
+    assert not is_oom(error)
+    assert not should_reduce_batch_size(error)
+
+
+@pytest.mark.parametrize(
+    ("action", "expected"),
+    [
+        (lambda: torch.empty(2**50), True),
+        (lambda: np.empty(2**50), True),
+        (lambda: torch.ones(2) @ torch.ones(3), False),
+    ],
+)
+def test_real_errors(action, expected):
+    with pytest.raises((RuntimeError, MemoryError)) as caught:
+        action()
+    assert is_oom(caught.value) == expected
+
+
+def test_a_bug_in_an_oom_handler_is_not_an_oom_and_a_cycle_ends():
+    error = KeyError("bug")
+    error.__context__, error.__cause__ = MemoryError(), error
+    assert not is_oom(error)
+
+
+def test_cudnn_refusal_asks_for_a_smaller_batch():
+    error = RuntimeError("cuDNN error: CUDNN_STATUS_NOT_SUPPORTED. This error may appear if")
+    assert should_reduce_batch_size(error)
+    assert not is_oom(error)
+
+
+@pytest.mark.linux
+def test_onednn_failure_is_an_oom_only_next_to_a_cap():
+    def judge():
+        return is_oom(RuntimeError("could not create a primitive"))
+
+    assert [run_capped(judge, limit=limit).value for limit in ("8MiB", "1GiB")] == [True, False]

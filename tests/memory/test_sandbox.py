@@ -1,0 +1,185 @@
+import os
+import signal
+import subprocess
+import sys
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from support import MiB, eventually, is_gone
+
+from nbutils.memory import run_capped, track_memory
+from nbutils.memory._sandbox import launcher
+
+
+def test_a_value_comes_back_and_prints_appear(capsys):
+    offset = torch.tensor(2)
+    outcome = run_capped(lambda x: print("héllo") or x + offset, torch.arange(3), limit="64MiB")
+    assert (outcome.status, outcome.error, outcome.value.tolist()) == ("ok", None, [2, 3, 4])
+    assert capsys.readouterr().out == "héllo\n"
+
+
+@pytest.mark.linux
+@pytest.mark.parametrize(
+    ("allocate", "text"),
+    [(lambda: torch.ones(MiB), "DefaultCPUAllocator"), (lambda: np.ones(MiB // 2), "Unable to allocate")],
+)
+def test_a_real_allocator_error_at_the_cap(allocate, text):
+    outcome = run_capped(lambda: [allocate() for _ in range(200)], limit="128MiB")
+    assert outcome.status == "oom"
+    assert text in outcome.error
+    assert outcome.peak == pytest.approx(128 * MiB, abs=10 * MiB)
+    assert outcome.timeline[-1][1] == outcome.peak
+
+
+@pytest.mark.linux
+def test_small_objects_that_fill_the_cap_are_reported():
+    assert run_capped(lambda: [str(n) for n in range(10**8)], limit="32MiB").status == "oom"
+
+
+@pytest.mark.linux
+@pytest.mark.parametrize("size", [40 * MiB, 400 * MiB])
+def test_the_peak_is_the_kernels_count(size):
+    def spike():
+        def count(name):
+            return int(Path("/proc/self/status").read_text().split(f"{name}:")[1].split()[0]) * 1024
+
+        before = count("VmRSS")
+        torch.ones(size, dtype=torch.uint8)
+        highest = count("VmHWM")
+        with track_memory():  # resets the kernel's counter
+            return highest - before
+
+    outcome = run_capped(spike, limit="1GiB")
+    assert outcome.peak == pytest.approx(outcome.value, rel=0.05, abs=4 * MiB)
+    assert outcome.peak == pytest.approx(size, rel=0.05, abs=4 * MiB)
+
+
+def test_training_works_under_a_small_cap_and_the_result_is_free():
+    def train(ballast):
+        model = torch.nn.Sequential(torch.nn.Conv2d(3, 8, 3), torch.nn.BatchNorm2d(8))
+        optimiser = torch.optim.AdamW(model.parameters())
+        model(torch.ones(4, 3, 32, 32)).sum().backward()
+        optimiser.step()
+        return ballast
+
+    outcome = run_capped(train, torch.ones(16 * MiB), limit="32MiB")
+    assert outcome.status == "ok"
+    assert outcome.peak < 24 * MiB
+
+
+@pytest.mark.linux
+def test_the_watchdog_stops_shared_memory():
+    def share():
+        held = []
+        for _ in range(150):
+            held.append(torch.ones(MiB).share_memory_())
+            time.sleep(0.005)
+
+    outcome = run_capped(share, limit="64MiB")
+    assert outcome.status == "killed"
+    assert outcome.peak > 64 * MiB
+    assert len(outcome.timeline) > 3
+
+
+@pytest.mark.parametrize(
+    ("fn", "status", "text"),
+    [
+        (lambda: {}["memory"], "error", "KeyError: 'memory'"),
+        (lambda: sys.exit(3), "error", "SystemExit: 3"),
+        (lambda: threading.Lock(), "error", "could not be sent back"),
+        (lambda: os._exit(0), "crashed", "exit code 0"),
+        (lambda: os.kill(os.getpid(), signal.SIGSEGV), "crashed", "Segmentation fault"),
+        (lambda: os.kill(os.getpid(), signal.SIGKILL), "crashed", "signal 9"),
+    ],
+)
+def test_other_endings(fn, status, text):
+    outcome = run_capped(fn, limit="64MiB")
+    assert (outcome.status, outcome.value) == (status, None)
+    assert text in outcome.error
+
+
+@pytest.mark.parametrize(("wait", "status"), [(0, "ok"), (100, "timeout")])
+@pytest.mark.parametrize("detached", [False, True])
+def test_no_process_is_left(tmp_path, wait, status, detached):
+    def spawn():
+        child = subprocess.Popen(
+            [sys.executable, "-c", "import time; time.sleep(100)"], start_new_session=detached
+        )
+        (tmp_path / "pids").write_text(f"{os.getpid()} {child.pid}")
+        time.sleep(wait)
+
+    assert run_capped(spawn, limit="256MiB", timeout=2).status == status
+    eventually(lambda: all(is_gone(int(pid)) for pid in (tmp_path / "pids").read_text().split()), 10)
+
+
+@pytest.mark.parametrize("sent", [signal.SIGKILL, signal.SIGINT])
+def test_the_sandbox_ends_with_its_caller(tmp_path, sent):
+    pids = tmp_path / "pids"
+    script = f"""
+import os, pathlib, signal, time
+from nbutils.memory import run_capped
+signal.signal(signal.SIGINT, signal.default_int_handler)
+def wait():
+    pathlib.Path({str(pids)!r}).write_text(f"{{os.getpid()}} {{os.getppid()}}")
+    time.sleep(100)
+run_capped(wait, limit="64MiB")
+"""
+    with subprocess.Popen([sys.executable, "-c", script], stderr=subprocess.DEVNULL) as caller:
+        eventually(lambda: pids.exists() and pids.read_text())
+        caller.send_signal(sent)
+    eventually(lambda: all(is_gone(int(pid)) for pid in pids.read_text().split()), 10)
+
+
+def test_the_callers_present_state_is_used(tmp_path, monkeypatch):
+    run_capped(int, limit="8MiB")
+    (tmp_path / "written_later.py").write_text("answer = 42")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setenv("SET_LATER", "yes")
+    outcome = run_capped(
+        lambda: (Path.cwd(), os.environ["SET_LATER"], __import__("written_later").answer), limit="8M"
+    )
+    assert outcome.value == (tmp_path, "yes", 42)
+
+
+def test_calls_from_threads_and_after_the_server_has_gone():
+    with ThreadPoolExecutor(2) as pool:
+        assert list(pool.map(lambda n: run_capped(abs, -n, limit="8MiB").value, range(4))) == [0, 1, 2, 3]
+    for server in launcher._idle:
+        server._process.kill()
+    assert run_capped(abs, -1, limit="8MiB").value == 1
+
+
+def test_without_forking(monkeypatch):
+    launcher.close_idle_servers()
+    monkeypatch.setattr(launcher, "FORKING", False)
+    assert run_capped(abs, -1, limit="8MiB").value == 1
+    assert run_capped(time.sleep, 100, limit="8MiB", timeout=0.2).status == "timeout"
+    assert not launcher._idle
+
+
+def test_bad_arguments():
+    with pytest.raises(TypeError, match="uncalled"):
+        run_capped(3, limit="1GiB")
+    with pytest.raises(TypeError, match="generator"):
+        run_capped(list, (n for n in range(3)), limit="1GiB")
+    with pytest.raises(ValueError, match="limit"):
+        run_capped(int, limit=0)
+    with pytest.raises(ValueError, match="timeout"):
+        run_capped(int, limit="1GiB", timeout=0)
+
+
+@pytest.mark.cuda
+def test_the_cuda_cap():
+    def fill(blocks):
+        return len([torch.ones(8 * MiB, device="cuda") for _ in range(blocks)])
+
+    fits, fails = (run_capped(fill, blocks, limit="256MiB", device="cuda") for blocks in (4, 16))
+    assert (fits.status, fails.status) == ("ok", "oom")
+    assert fits.peak == pytest.approx(128 * MiB, abs=4 * MiB)
+    assert "CUDA out of memory" in fails.error

@@ -1,0 +1,67 @@
+import mmap
+import time
+
+import pytest
+import torch
+from support import MiB
+
+from nbutils.memory import track_memory
+from nbutils.memory._tracking import Timeline
+
+
+def touch(size, hold=0.0):
+    """Straight from the kernel, so that the allocator's spare pages cannot blur the count."""
+    with mmap.mmap(-1, size) as block:
+        for offset in range(0, size, mmap.PAGESIZE):
+            block[offset] = 1
+        time.sleep(hold)
+
+
+@pytest.mark.linux
+@pytest.mark.parametrize("timeline", [True, False])
+@pytest.mark.parametrize("size", [16 * MiB, 200 * MiB])
+def test_the_peak_is_the_spike_not_an_earlier_one(size, timeline):
+    touch(300 * MiB)
+    with track_memory("cpu", timeline=timeline) as usage:
+        touch(size)
+    touch(300 * MiB)
+    assert usage.peak == pytest.approx(size, rel=0.05, abs=4 * MiB)
+
+
+@pytest.mark.linux
+def test_blocks_nest():
+    with track_memory("cpu", timeline=False) as outer:
+        touch(120 * MiB)
+        with track_memory("cpu") as inner:
+            touch(40 * MiB)
+        assert outer.peak == pytest.approx(120 * MiB, abs=4 * MiB)
+        with track_memory("cpu"):
+            touch(160 * MiB)
+    assert (outer.peak, inner.peak) == pytest.approx((160 * MiB, 40 * MiB), abs=4 * MiB)
+
+
+def test_the_timeline_rises_and_falls_and_survives_an_error():
+    with pytest.raises(KeyError), track_memory("cpu") as usage:
+        touch(64 * MiB, hold=0.3)
+        raise KeyError
+    seconds, sizes = zip(*usage.timeline, strict=True)
+    assert list(seconds) == sorted(seconds)
+    assert max(sizes) == pytest.approx(64 * MiB, abs=4 * MiB)
+    assert sizes[-1] < 8 * MiB
+
+
+def test_a_long_timeline_stays_small_and_keeps_its_spike():
+    timeline = Timeline()
+    for step in range(1, 100_000):
+        timeline.add(step / 100, 999 if step == 54_321 else 1)
+    assert 1000 < len(timeline.points) <= 4097
+    assert max(size for _, size in timeline.points) == 999
+
+
+@pytest.mark.cuda
+def test_cuda_peaks_nest():
+    with track_memory("cuda") as outer:
+        torch.empty(64 * MiB, dtype=torch.uint8, device="cuda")
+        with track_memory("cuda") as inner:
+            torch.empty(32 * MiB, dtype=torch.uint8, device="cuda")
+    assert (outer.peak, inner.peak) == pytest.approx((64 * MiB, 32 * MiB), abs=2 * MiB)
