@@ -1,0 +1,91 @@
+"""`channel_mean_std`: the normalisation constants of a data set, or of a model's outputs on it."""
+
+import contextlib
+import itertools
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from nbutils._core.batches import Key, as_batches, is_array, no_values_error, pick
+from nbutils._core.progress import with_progress
+from nbutils._core.values import as_tensor
+from nbutils.streaming._moments import RunningMoments
+
+
+def channel_mean_std(
+    batches: Any,
+    model: Callable[..., Any] | None = None,
+    *,
+    key: Key = None,
+    channel_dim: int | None = 1,
+    progress: bool | None = None,
+) -> dict[str, Tensor]:
+    """Return the per-channel `mean` and population `std` of the batches, or of `model`'s outputs on them.
+
+    `batches` is read once. A module runs without gradients, on its own device and in eval mode, which is
+    undone afterwards. The results are float32 and broadcast against the outputs: `[1, C, 1, 1]` for images.
+
+    >>> stats = channel_mean_std([torch.zeros(9, 1, 1, 1), torch.full((1, 1, 1, 1), 10.0)])
+    >>> stats["mean"].item(), stats["std"].item()
+    (1.0, 3.0)
+    """
+    if model is not None and not callable(model):
+        raise TypeError(f"model must be a module or a function, not {type(model).__name__}")
+    moments = RunningMoments(channel_dim)
+    with torch.no_grad(), _evaluating(model):
+        for batch in with_progress(as_batches(batches), progress, "mean and std"):
+            inputs = pick(batch, key)
+            outputs = as_tensor(inputs, "the batch") if model is None else _forward(model, inputs)
+            if outputs.numel():
+                moments.update(outputs)
+                shape, device = [1] * outputs.ndim, outputs.device
+            # Otherwise they would stay alive while the next batch is made.
+            del batch, inputs, outputs
+    if not moments.count:
+        raise no_values_error()
+    if channel_dim is not None:
+        shape[channel_dim] = -1
+    with torch.inference_mode(False):  # the results will be used in training
+        statistics = {"mean": moments.mean(), "std": moments.std()}
+        return {name: value.float().to(device).view(shape) for name, value in statistics.items()}
+
+
+@contextlib.contextmanager
+def _evaluating(model: object) -> Iterator[None]:
+    if not isinstance(model, nn.Module):
+        yield
+        return
+    # Each module's own flag: a model in training may have frozen parts.
+    modes = [(module, module.training) for module in model.modules()]
+    model.eval()
+    try:
+        yield
+    finally:
+        for module, training in modes:
+            module.training = training
+
+
+def _forward(model: Callable[..., Any], inputs: Any) -> Tensor:
+    state = itertools.chain(model.parameters(), model.buffers()) if isinstance(model, nn.Module) else ()
+    weight = next((tensor for tensor in state if tensor.is_floating_point()), None)
+
+    def prepare(value: Any) -> Any:
+        if not is_array(value):
+            return value
+        tensor = as_tensor(value, "the batch")
+        # Always a copy: a model may work in place.
+        if weight is None:
+            return tensor.clone()
+        return tensor.to(weight.device, weight.dtype if tensor.is_floating_point() else None, copy=True)
+
+    if isinstance(inputs, Mapping):
+        outputs = model(**{name: prepare(value) for name, value in inputs.items()})
+    else:
+        outputs = model(prepare(inputs))
+    if not is_array(outputs):
+        raise TypeError(
+            f"model returned {type(outputs).__name__}, not a tensor: wrap it in a module that picks one"
+        )
+    return as_tensor(outputs, "the model's output")

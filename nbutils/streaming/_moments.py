@@ -1,0 +1,158 @@
+"""`RunningMoments`: per-channel mean and variance in one pass and constant memory."""
+
+from collections.abc import Mapping
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from nbutils._core.checks import real_number, whole_number
+from nbutils._core.state import Stateful
+from nbutils._core.values import as_tensor
+from nbutils.streaming._moment_blocks import Moments, block_moments, combine
+
+
+class RunningMoments(Stateful):
+    """The mean, variance and standard deviation of each channel of a stream of batches.
+
+    Results are float64 tensors of shape `[C]`, on the device of the first batch; `channel_dim=None` pools
+    all values into one channel. A NaN or an infinity makes its own channel NaN. Batches are merged by the
+    pairwise formula of Chan, Golub and LeVeque.
+
+    >>> moments = RunningMoments(channel_dim=None).update(torch.zeros(9)).update(torch.tensor([10.0]))
+    >>> moments.count, moments.mean().item(), moments.std().item()
+    (10, 1.0, 3.0)
+    """
+
+    _KIND = "RunningMoments"
+    _VERSION = 1
+
+    def __init__(self, channel_dim: int | None = 1) -> None:
+        self.channel_dim = None if channel_dim is None else whole_number(channel_dim, "channel_dim", None)
+        self._moments: Moments | None = None
+
+    @property
+    def count(self) -> int:
+        """The number of values seen in each channel."""
+        return self._moments.n if self._moments else 0
+
+    def update(self, x: Any, mask: Any = None) -> Self:
+        """Add a batch. `mask` is true (or 1) where values count, and has `x`'s shape less its channels."""
+        x = as_tensor(x, "x")
+        if x.numel() == 0:
+            return self
+        if self.channel_dim is None:
+            mask = None if mask is None else _pooled_mask(as_tensor(mask, "mask"), x)[None]
+            x, channel = x[None], 0
+        elif -x.ndim <= self.channel_dim < x.ndim:
+            channel = self.channel_dim % x.ndim
+            mask = None if mask is None else _channel_mask(as_tensor(mask, "mask"), x, channel)
+        else:
+            raise ValueError(
+                f"x has shape {tuple(x.shape)}, so it has no channel_dim={self.channel_dim}: "
+                "pass the axis of its channels, or channel_dim=None to pool all values"
+            )
+        total = self._moments
+        for block in block_moments(x, channel, mask):
+            total = _joined(total, block)
+        self._moments = total
+        return self
+
+    def merge(self, other: "RunningMoments") -> Self:
+        """Add all that `other` has seen."""
+        self._require_same_kind(other)
+        if other.channel_dim != self.channel_dim:
+            raise ValueError(
+                f"cannot merge channel_dim={other.channel_dim} into channel_dim={self.channel_dim}"
+            )
+        if other._moments:
+            self._moments = _joined(self._moments, other._moments)
+        return self
+
+    def mean(self) -> Tensor:
+        moments = self._filled()
+        return torch.where(
+            moments.m2.isnan() & ~moments.offset.isfinite(), torch.nan, moments.origin + moments.offset
+        )
+
+    def var(self, correction: float = 0) -> Tensor:
+        """The squared deviations over `count - correction`: 0 for the population, 1 for a sample."""
+        moments = self._filled()
+        if not 0 <= real_number(correction, "correction") < moments.n:
+            raise ValueError(
+                f"correction must be at least 0 and below the count of {moments.n}, not {correction}"
+            )
+        return moments.m2.clamp(min=0) / (moments.n - correction)
+
+    def std(self, correction: float = 0) -> Tensor:
+        return self.var(correction).sqrt()
+
+    def _filled(self) -> Moments:
+        if self._moments is None:
+            raise ValueError("this RunningMoments has seen no values: call update() first")
+        return self._moments
+
+    def _export(self) -> dict[str, Any]:
+        state: dict[str, Any] = {"channel_dim": self.channel_dim, "count": self.count}
+        if self._moments:
+            _, state["origin"], state["offset"], state["m2"] = self._moments.to("cpu", copy=True)
+        return state
+
+    def _restore(self, state: Mapping[str, Any]) -> None:
+        channel_dim = RunningMoments(state["channel_dim"]).channel_dim
+        count, moments = whole_number(state["count"], "count", 0), None
+        if count:
+            vectors = [
+                state[name].detach().to(torch.float64, copy=True) for name in ("origin", "offset", "m2")
+            ]
+            if any(vector.ndim != 1 or vector.shape != vectors[0].shape for vector in vectors):
+                raise ValueError("this RunningMoments state is damaged: its vectors differ in shape")
+            moments = Moments(count, *vectors)
+        self.channel_dim, self._moments = channel_dim, moments
+
+    def __repr__(self) -> str:
+        channels = f", channels={len(self._moments.m2)}" if self._moments else ""
+        return f"RunningMoments(channel_dim={self.channel_dim}{channels}, count={self.count})"
+
+
+def _joined(total: Moments | None, more: Moments) -> Moments:
+    if total is None:
+        return more
+    if len(more.m2) != len(total.m2):
+        raise ValueError(f"got {len(more.m2)} channels after {len(total.m2)}: check channel_dim")
+    return combine(total, more if more.m2.device == total.m2.device else more.to(total.m2.device))
+
+
+def _as_bool(mask: Tensor) -> Tensor:
+    if mask.dtype != torch.bool and not ((mask == 0) | (mask == 1)).all():
+        raise ValueError("mask must be boolean or hold only 0 and 1; weights are not supported")
+    return mask.bool()
+
+
+def _expanded(mask: Tensor, shape: list[int], given: torch.Size, x: Tensor) -> Tensor:
+    if mask.ndim != len(shape) or any(
+        size not in (1, full) for size, full in zip(mask.shape, shape, strict=True)
+    ):
+        raise ValueError(
+            f"a mask of shape {tuple(given)} does not fit x of shape {tuple(x.shape)}: "
+            f"pass one of shape {tuple(shape)}, or with 1 on any axis"
+        )
+    return mask.expand(shape)
+
+
+def _pooled_mask(mask: Tensor, x: Tensor) -> Tensor:
+    # Aligned from the left: a [batch, tokens] mask covers [batch, tokens, features].
+    padded = _as_bool(mask).reshape(*mask.shape, *[1] * (x.ndim - mask.ndim)) if x.ndim else _as_bool(mask)
+    return _expanded(padded, list(x.shape), mask.shape, x)
+
+
+def _channel_mask(mask: Tensor, x: Tensor, channel: int) -> Tensor:
+    given, mask = mask.shape, _as_bool(mask)
+    if mask.ndim == x.ndim - 1:
+        mask = mask.unsqueeze(channel)
+    elif mask.shape == x.shape:
+        first = mask.narrow(channel, 0, 1)
+        if not torch.equal(mask, first.expand_as(mask)):
+            raise ValueError("mask differs between channels, but all channels share one count")
+        mask = first
+    return _expanded(mask, [1 if axis == channel else size for axis, size in enumerate(x.shape)], given, x)
