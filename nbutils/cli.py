@@ -1,0 +1,93 @@
+"""The `nbutils` command."""
+
+import contextlib
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+import click
+
+from nbutils.lab.runner.plan import find_notebooks, plan
+
+__all__ = ["main"]
+
+_FOLDER = click.Path(file_okay=False, path_type=Path)
+
+
+@contextlib.contextmanager
+def _refusals() -> Iterator[None]:
+    try:
+        yield
+    except (ValueError, OSError) as error:
+        raise click.UsageError(str(error)) from error
+
+
+@click.group(context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(package_name="oom-notebooks")
+def main() -> None:
+    """Reproduce real PyTorch out-of-memory failures under a cap, and fix them."""
+
+
+@main.command("list")
+@click.argument("names", nargs=-1)
+def _list(names: tuple[str, ...]) -> None:
+    """Show each notebook, with its parameters and their defaults."""
+    with _refusals():
+        notebooks = find_notebooks(names)
+    for notebook in notebooks:
+        click.echo(f"{click.style(notebook.name, bold=True)}  {notebook.title}")
+        lines = {f"{p.name}: {p.type} = {p.default!r}": p.help for p in notebook.parameters.values()}
+        for declaration, text in lines.items():
+            click.echo(f"    {declaration:<{max(map(len, lines))}}  {text}".rstrip())
+        click.echo()
+
+
+@main.command("run")
+@click.argument("names", nargs=-1)
+@click.option(
+    "-p", "--parameter", "pairs", nargs=2, multiple=True, metavar="KEY VALUE", help="Set a parameter."
+)
+@click.option(
+    "--grid", "grids", multiple=True, metavar="KEY=A,B,C", help="Run once per value or combination."
+)
+@click.option("--quick", is_flag=True, help="Use small sizes.")
+@click.option("--output", type=_FOLDER, help="Where to write.  [default: a new folder under outputs/runs/]")
+@click.option(
+    "--timeout",
+    type=click.FloatRange(0, 1e6, min_open=True),
+    default=3600,
+    show_default=True,
+    metavar="SECONDS",
+    help="Time allowed for each notebook.",
+)
+def _run(
+    names: tuple[str, ...],
+    pairs: tuple[tuple[str, str], ...],
+    grids: tuple[str, ...],
+    quick: bool,
+    output: Path | None,
+    timeout: float,
+) -> None:
+    """Run notebooks headless and write a report. NAMES are numbers, names or paths; none means all."""
+    with _refusals():
+        tasks = plan(find_notebooks(names), pairs, grids, quick)
+        # Imported late: pandas and nbconvert would slow down every refusal and `list`.
+        from nbutils.lab.runner.batch import claim_folder, run_tasks
+
+        root = claim_folder(output, tasks)
+    sys.exit(run_tasks(tasks, root, timeout))
+
+
+@main.command("lab", context_settings={"ignore_unknown_options": True})
+@click.option(
+    "--dir", "folder", type=_FOLDER, help="Work on copies here.  [default if installed: ./oom-notebooks]"
+)
+@click.argument("options", nargs=-1, type=click.UNPROCESSED)
+def _lab(folder: Path | None, options: tuple[str, ...]) -> None:
+    """Open the notebooks in JupyterLab, on loopback. Other OPTIONS, such as --port, go to JupyterLab."""
+    from nbutils.lab.runner.jupyterlab import editable_notebooks, serve
+
+    with _refusals():
+        folder = editable_notebooks(folder)
+    click.echo(f"Notebooks: {folder}")
+    sys.exit(serve(folder, options))

@@ -1,0 +1,117 @@
+"""A notebook's parameters: reading them from its cell, and checking the values that people give.
+
+The annotation gives the type. The name adds the rest: see `Parameter.convert`.
+"""
+
+import ast
+import difflib
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+from decimal import Decimal, InvalidOperation
+from pathlib import Path
+from typing import Any
+
+from nbutils._core.sizes import positive_size
+
+_TRUE, _FALSE = {"true", "yes", "on", "1"}, {"false", "no", "off", "0"}
+_EXPECTED = {"bool": "true or false", "int": "a whole number", "float": "a number", "str": "text"}
+
+
+@dataclass(frozen=True)
+class Parameter:
+    name: str
+    type: str
+    default: Any
+    help: str
+
+    def convert(self, value: Any) -> Any:
+        """Return `value`, typed or as text, as this parameter's type. Raises ValueError if it cannot be."""
+        try:
+            converted = _CONVERTERS[self.type](value)
+        except (ValueError, TypeError, InvalidOperation):
+            raise ValueError(f"{self.name} must be {_EXPECTED[self.type]}, not {value!r}") from None
+        if self.type == "int" and converted < (least := min(1, self.default)):
+            raise ValueError(f"{self.name} must be at least {least}, not {converted}")
+        if self.type != "str":
+            return converted
+        if self.name.endswith(("limit", "budget")):
+            positive_size(converted, self.name)
+        elif self.name == "device" and converted != "cpu":
+            from nbutils._core.devices import resolve_device
+
+            resolve_device(converted)
+        elif converted and self.name.endswith(("_dir", "_file", "_weights", "checkpoint")):
+            return self._path(converted)
+        return converted
+
+    def _path(self, text: str) -> str:
+        path, wants_folder = Path(text).expanduser(), self.name.endswith("_dir")
+        if self.name != "output_dir" and not (path.is_dir() if wants_folder else path.is_file()):
+            raise ValueError(f"{self.name}: there is no {'folder' if wants_folder else 'file'} {text!r}")
+        return str(path)
+
+
+def _to_bool(value: Any) -> bool:
+    word = str(value).strip().lower()
+    if word not in _TRUE | _FALSE:
+        raise ValueError(word)
+    return word in _TRUE
+
+
+def _to_int(value: Any) -> int:
+    number = Decimal(str(value))
+    if not number.is_finite() or abs(number) >= 2**63 or number != number.to_integral_value():
+        raise ValueError(value)
+    return int(number)
+
+
+def _to_float(value: Any) -> float:
+    if not math.isfinite(number := float(str(value))):
+        raise ValueError(value)
+    return number
+
+
+def _to_str(value: Any) -> str:
+    # papermill reads `-p limit 1000000` as a number.
+    if not isinstance(value, str | int | float | Path):
+        raise TypeError(value)
+    return str(value)
+
+
+_CONVERTERS: dict[str, Any] = {"bool": _to_bool, "int": _to_int, "float": _to_float, "str": _to_str}
+
+
+def parse_cell(source: str) -> dict[str, Parameter]:
+    """Read a cell made of lines like `name: int = 3  # help`. Raises ValueError on any other line."""
+    try:
+        statements = ast.parse(source).body
+    except SyntaxError as error:
+        raise ValueError(f"the parameters cell is not valid Python: {error}") from None
+    parameters = {}
+    for statement in statements:
+        match statement:
+            case ast.AnnAssign(ast.Name(name), ast.Name(kind), ast.expr() as value) if kind in _CONVERTERS:
+                line = source.encode().splitlines()[(statement.end_lineno or 1) - 1]
+                comment = line[statement.end_col_offset :].decode().strip(" #")
+                parameters[name] = Parameter(name, kind, _literal(name, value), comment)
+            case _:
+                raise ValueError(
+                    f"{ast.unparse(statement)!r} is not a parameter: write `name: type = value`, "
+                    "with a type of bool, int, float or str"
+                )
+    return parameters
+
+
+def _literal(name: str, value: ast.expr) -> Any:
+    try:
+        return ast.literal_eval(value)
+    except ValueError:
+        raise ValueError(f"the default of {name} must be a plain literal, not {ast.unparse(value)}") from None
+
+
+def unknown_name(kind: str, name: str, known: Iterable[str]) -> ValueError:
+    known = sorted(known)
+    close = difflib.get_close_matches(name, known, n=1)
+    hint = f" Did you mean {close[0]!r}?" if close else ""
+    return ValueError(f"there is no {kind} {name!r}.{hint} Choose from: {', '.join(known) or 'none'}")

@@ -1,0 +1,119 @@
+"""The one theme, the colour of each method, and the figures that several notebooks draw."""
+
+import io
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import matplotlib.pyplot as plt
+import numpy as np
+import seaborn as sns
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from torch import Tensor
+
+from nbutils._core.sizes import MiB, Size, format_size, parse_size
+from nbutils.memory import Outcome
+
+RED, BLUE, ORANGE, PURPLE = "#D1352B", "#0072B2", "#E69F00", "#9A5EA8"
+GREEN, SKY, BROWN, GREY, BLACK = "#009E73", "#56B4E9", "#8C613C", "#808080", "#222222"
+
+# Red is the code that fails and blue is the fix, in every notebook.
+_METHODS = {
+    RED: ["keep everything"],
+    BLUE: ["streaming merge", "exact_quantile"],
+    ORANGE: ["two passes", "subsample"],
+    PURPLE: ["float32 sums"],
+    GREEN: ["QuantileSketch"],
+    GREY: ["no normalisation"],
+    BLACK: ["float64"],
+}
+_COLOURS = {method: colour for colour, methods in _METHODS.items() for method in methods}
+
+
+def use_theme() -> None:
+    settings = {
+        "figure.figsize": (8, 3.8),
+        "figure.dpi": 100,
+        "figure.constrained_layout.use": True,
+        "figure.titlesize": 12,
+        "figure.titleweight": "bold",
+        "axes.titlelocation": "left",
+        "axes.spines.top": False,
+        "axes.spines.right": False,
+        "grid.color": "#E8E8E8",
+        "legend.frameon": False,
+        "font.family": "DejaVu Sans",
+    }
+    sns.set_theme(
+        "notebook",
+        "whitegrid",
+        [BLUE, ORANGE, GREEN, PURPLE, RED, SKY, BROWN, GREY],
+        font_scale=0.85,
+        rc=settings,
+    )
+
+
+def colour(method: str) -> str:
+    return _COLOURS.get(method, GREY)
+
+
+def palette(methods: Iterable[str]) -> dict[str, str]:
+    return {method: colour(method) for method in methods}
+
+
+def as_png(figure: Figure) -> bytes:
+    """Render `figure` and close it."""
+    buffer = io.BytesIO()
+    figure.savefig(buffer, format="png", metadata={"Software": None})
+    plt.close(figure)
+    return buffer.getvalue()
+
+
+def draw_cap(axes: Axes, limit: Size) -> None:
+    """Draw the cap on an axis in MiB."""
+    size = parse_size(limit)
+    axes.axhline(size / MiB, color=BLACK, linestyle="--", linewidth=1, label=f"cap, {format_size(size)}")
+
+
+def legend_outside(axes: Axes) -> None:
+    axes.legend(loc="upper left", bbox_to_anchor=(1.01, 1))
+
+
+def timelines(outcomes: Mapping[str, Outcome], limit: Size) -> Figure:
+    """Memory over time for each method, with a cross where one died."""
+    figure, axes = plt.subplots()
+    longest = max(outcome.seconds for outcome in outcomes.values())
+    for method, outcome in outcomes.items():
+        seconds, sizes = np.array(outcome.timeline).T
+        # Working memory comes and goes with every batch; its upper envelope is what meets the cap.
+        starts = np.flatnonzero(np.diff(seconds // (longest / 60), prepend=-1))
+        seconds = np.r_[0, seconds[np.r_[starts[1:], len(seconds)] - 1]]
+        sizes = np.r_[0, np.maximum.reduceat(sizes, starts)] / MiB
+        died = outcome.status != "ok"
+        axes.plot(
+            seconds, sizes, color=colour(method), label=f"{method} ({outcome.status})" if died else method
+        )
+        if died:
+            axes.plot(seconds[-1], sizes[-1], "X", color=colour(method), markersize=11, clip_on=False)
+    draw_cap(axes, limit)
+    axes.set(xlabel="time (s)", ylabel="memory above the start (MiB)", xlim=(0, None), ylim=(0, None))
+    legend_outside(axes)
+    return figure
+
+
+def image_rows(rows: Mapping[str, Sequence[Tensor] | Tensor], **style: Any) -> Figure:
+    """A labelled row per entry: `[3, H, W]` photographs, or `[H, W]` maps drawn with `style`."""
+    columns = max(len(row) for row in rows.values())
+    side = min(1.2, 7 / columns)
+    figure, grid = plt.subplots(len(rows), columns, figsize=(8, side * len(rows) + 0.5), squeeze=False)
+    for line, (label, pictures) in zip(grid, rows.items(), strict=True):
+        line[0].set_ylabel(label, rotation=0, ha="right", va="center")
+        for axes in line:
+            axes.set(xticks=[], yticks=[], frame_on=False)
+        for axes, picture in zip(line, pictures, strict=False):
+            picture = picture.detach().cpu()
+            if picture.ndim == 3:
+                axes.imshow(picture.permute(1, 2, 0).numpy())
+            else:
+                axes.imshow(picture.numpy(), **style)
+    return figure

@@ -1,0 +1,1 @@
+"""Runs notebooks headless: plan the runs, execute each in its own process, write the report."""

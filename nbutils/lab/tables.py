@@ -1,0 +1,47 @@
+"""Tables, for a reader and for a spreadsheet."""
+
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from nbutils._core.sizes import format_size
+
+
+def write_csv(table: pd.DataFrame, path: Path) -> None:
+    """Write `table` whole or not at all. Text that a spreadsheet would run gets a leading apostrophe."""
+
+    def as_text(value: Any) -> Any:
+        risky = isinstance(value, str) and value.startswith(("=", "+", "-", "@", "\t", "\r"))
+        return f"'{value}" if risky else value
+
+    partial = path.with_suffix(".partial")
+    table.astype(object).map(as_text).to_csv(partial, index=False)
+    partial.replace(path)
+
+
+def readable(table: pd.DataFrame) -> pd.DataFrame:
+    """Return `table` as text: columns named `*_bytes` in binary units, and numbers to three digits."""
+
+    def cell(value: Any, column: str) -> str:
+        if pd.api.types.is_scalar(value) and pd.isna(value):
+            return "–"
+        if column.endswith("_bytes"):
+            return format_size(value)
+        if isinstance(value, float):
+            return f"{value:,.0f}" if 100 <= abs(value) < 1e9 else f"{value:.3g}"
+        return f"{value:,}" if isinstance(value, int) and not isinstance(value, bool) else str(value)
+
+    return pd.DataFrame(
+        {
+            str(column).removesuffix("_bytes").replace("_", " "): [
+                cell(value, str(column)) for value in values
+            ]
+            for column, values in table.items()
+        }
+    )
+
+
+def to_html(table: pd.DataFrame) -> str:
+    with pd.option_context("display.max_colwidth", None):
+        return readable(table).to_html(index=False, border=0)
