@@ -54,4 +54,4 @@ def pick(batch: Any, key: Key = None) -> Any:
 
 
 def no_values_error() -> ValueError:
-    return ValueError("batches held no values: it is empty, or a generator that was already used up")
+    return ValueError("there are no values: the batches are empty, or a generator that was already used up")

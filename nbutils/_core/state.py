@@ -19,6 +19,17 @@ class Stateful(ABC):
     def _restore(self, state: Mapping[str, Any]) -> None:
         """Check all of `state`, then adopt it. Unpickling calls this without `__init__`."""
 
+    @abstractmethod
+    def merge(self, other: Any) -> Self: ...
+
+    def _sibling(self, state: Mapping[str, Any]) -> Self:
+        """Return a new object of this kind from another rank's `state`."""
+        return object.__new__(type(self)).load_state_dict(state)
+
+    def _placed_like(self, other: Self) -> Self:
+        """Move to the device on which `other` keeps its state."""
+        return self
+
     def state_dict(self) -> dict[str, Any]:
         """Return a snapshot that `torch.load(weights_only=True)` can read back."""
         return {"kind": self._KIND, "version": self._VERSION, **self._export()}

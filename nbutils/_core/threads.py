@@ -6,9 +6,10 @@ DataLoader does both.
 
 import contextlib
 import os
+from collections import deque
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from functools import cache
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import cache, partial
 from itertools import pairwise
 from typing import TypeVar
 
@@ -41,21 +42,25 @@ def map_threads(function: Callable[[T], R], tasks: Sequence[T]) -> list[R]:
     """Return `function` of each task, in order. A free thread takes the next task, so none waits long."""
     if len(tasks) == 1:
         return [function(tasks[0])]
-    results: dict[int, R] = {}
-    pending = iter(range(len(tasks)))
+    results: list[Future[R]] = [Future() for _ in tasks]
+    # Tasks leave the queue as they run, so a helper that starts late keeps no tensor alive.
+    pending = deque(zip(results, (partial(function, task) for task in tasks), strict=True))
 
     def work() -> None:
-        for index in pending:
-            results[index] = function(tasks[index])
+        with contextlib.suppress(IndexError):
+            while True:
+                _settle(*pending.popleft())
 
-    helpers = []
     # No thread starts next to a memory cap or during shutdown; this one then does all the work.
     with contextlib.suppress(RuntimeError):
         for _ in range(min(len(tasks), torch.get_num_threads()) - 1):
-            helpers.append(_pool().submit(work))
+            _pool().submit(work)
     work()
-    for helper in helpers:
-        if not helper.cancel():
-            helper.result()
-    # A helper whose submission failed may have been run by another thread, unseen.
-    return [results[index] if index in results else function(task) for index, task in enumerate(tasks)]
+    return [result.result() for result in results]
+
+
+def _settle(result: Future[R], call: Callable[[], R]) -> None:
+    try:
+        result.set_result(call())
+    except Exception as error:
+        result.set_exception(error)

@@ -81,10 +81,13 @@ def block_slices(shape: tuple[int, ...], limit: int, whole: int | None = None) -
     return boxes(0)
 
 
+def fits_float32(x: Tensor) -> bool:
+    return x.dtype == torch.float32 or x.element_size() <= 2
+
+
 def as_float(x: Tensor) -> Tensor:
     """Return `x` as float32 if that holds its dtype exactly, else as float64."""
-    fits_float32 = x.dtype == torch.float32 or x.element_size() <= 2
-    return x.to(float64_device(x.device)).to(torch.float32 if fits_float32 else torch.float64)
+    return x.to(float64_device(x.device)).to(torch.float32 if fits_float32(x) else torch.float64)
 
 
 def is_plain_float(x: Tensor) -> bool:

@@ -9,8 +9,10 @@ import torch
 from torch import Tensor, nn
 
 from nbutils._core.batches import Key, as_batches, is_array, no_values_error, pick
+from nbutils._core.collectives import Group, failing_together, from_each_rank, without_padding
 from nbutils._core.progress import with_progress
 from nbutils._core.values import as_tensor
+from nbutils.streaming._all_reduce import all_reduce
 from nbutils.streaming._moments import RunningMoments
 
 
@@ -20,31 +22,39 @@ def channel_mean_std(
     *,
     key: Key = None,
     channel_dim: int | None = 1,
+    group: Group = None,
     progress: bool | None = None,
 ) -> dict[str, Tensor]:
     """Return the per-channel `mean` and population `std` of the batches, or of `model`'s outputs on them.
 
     `batches` is read once. A module runs without gradients, on its own device and in eval mode, which is
     undone afterwards. The results are float32 and broadcast against the outputs: `[1, C, 1, 1]` for images.
+    With a torch.distributed `group`, each rank passes its shard and gets the statistics of all of them.
 
     >>> stats = channel_mean_std([torch.zeros(9, 1, 1, 1), torch.full((1, 1, 1, 1), 10.0)])
     >>> stats["mean"].item(), stats["std"].item()
     (1.0, 3.0)
     """
-    if model is not None and not callable(model):
-        raise TypeError(f"model must be a module or a function, not {type(model).__name__}")
-    moments = RunningMoments(channel_dim)
-    with torch.no_grad(), _evaluating(model):
-        for batch in with_progress(as_batches(batches), progress, "mean and std"):
+    ndim, device = 0, getattr(_first_weight(model), "device", torch.device("cpu"))
+    with failing_together(group), torch.no_grad(), _evaluating(model):
+        if model is not None and not callable(model):
+            raise TypeError(f"model must be a module or a function, not {type(model).__name__}")
+        moments = RunningMoments(channel_dim)
+        # DistributedDataParallel may synchronise in forward, and the ranks' shards can differ in length.
+        model = model.module if isinstance(model, nn.parallel.DistributedDataParallel) else model
+        for batch in with_progress(as_batches(without_padding(batches, group)), progress, "mean and std"):
             inputs = pick(batch, key)
             outputs = as_tensor(inputs, "the batch") if model is None else _forward(model, inputs)
             if outputs.numel():
                 moments.update(outputs)
-                shape, device = [1] * outputs.ndim, outputs.device
+                ndim, device = outputs.ndim, outputs.device
             # Otherwise they would stay alive while the next batch is made.
             del batch, inputs, outputs
+    if group is not None:
+        moments, ndim = all_reduce(moments, group), max(from_each_rank(ndim, group))
     if not moments.count:
         raise no_values_error()
+    shape = [1] * ndim
     if channel_dim is not None:
         shape[channel_dim] = -1
     with torch.inference_mode(False):  # the results will be used in training
@@ -67,9 +77,13 @@ def _evaluating(model: object) -> Iterator[None]:
             module.training = training
 
 
-def _forward(model: Callable[..., Any], inputs: Any) -> Tensor:
+def _first_weight(model: object) -> Tensor | None:
     state = itertools.chain(model.parameters(), model.buffers()) if isinstance(model, nn.Module) else ()
-    weight = next((tensor for tensor in state if tensor.is_floating_point()), None)
+    return next((tensor for tensor in state if tensor.is_floating_point()), None)
+
+
+def _forward(model: Callable[..., Any], inputs: Any) -> Tensor:
+    weight = _first_weight(model)
 
     def prepare(value: Any) -> Any:
         if not is_array(value):

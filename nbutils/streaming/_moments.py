@@ -92,6 +92,11 @@ class RunningMoments(Stateful):
             raise ValueError("this RunningMoments has seen no values: call update() first")
         return self._moments
 
+    def _placed_like(self, other: Self) -> Self:
+        if self._moments and other._moments:
+            self._moments = self._moments.to(other._moments.m2.device)
+        return self
+
     def _export(self) -> dict[str, Any]:
         state: dict[str, Any] = {"channel_dim": self.channel_dim, "count": self.count}
         if self._moments:

@@ -1,0 +1,134 @@
+"""Exchanges between ranks. Only tensors travel, on the device that the group's backend needs."""
+
+import contextlib
+import copy
+import io
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.utils.data import DataLoader, DistributedSampler
+
+from nbutils._core.sizes import MiB
+
+# A torch.distributed process group, or None for this process alone.
+Group = Any
+
+# Larger payloads go one rank at a time, so that memory does not grow with the ranks.
+_GATHER_AT_ONCE = 16 * MiB
+
+
+def own_rank() -> int:
+    return dist.get_rank() if dist.is_available() and dist.is_initialized() else 0
+
+
+def require_group(group: Group) -> None:
+    if not (dist.is_available() and dist.is_initialized()):
+        raise ValueError("torch.distributed is not initialised: call init_process_group() first")
+    if not isinstance(group, dist.ProcessGroup):
+        raise TypeError(
+            f"group must be a process group that holds this rank, such as dist.group.WORLD, not {group!r}"
+        )
+
+
+def _device(group: Group) -> torch.device:
+    backend = str(dist.get_backend(group))
+    if backend in ("nccl", "xccl") or (":" in backend and "cpu:" not in backend):
+        name = "xpu" if "xccl" in backend else "cuda"
+        return torch.device(name, getattr(torch, name).current_device())
+    return torch.device("cpu")
+
+
+@contextlib.contextmanager
+def _exchange() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        error.add_note("A rank has died, or has not made this call. Every rank of the group must make it.")
+        raise
+
+
+def summed(tensor: Tensor, group: Group) -> Tensor:
+    """Return the sum of `tensor` over the ranks."""
+    if group is None:
+        return tensor
+    total = tensor.to(_device(group), copy=True)
+    with _exchange():
+        dist.all_reduce(total, group=group)
+    return total.to(tensor.device)
+
+
+def from_each_rank(value: Any, group: Group) -> Iterator[Any]:
+    """Yield every rank's `value`, made of tensors and plain values, in rank order. Read it to the end."""
+    if group is None:
+        yield value
+        return
+    file = io.BytesIO()
+    torch.save(value, file)
+    device, ranks, rank = _device(group), dist.get_world_size(group), dist.get_rank(group)
+    own = torch.frombuffer(file.getbuffer(), dtype=torch.uint8)
+    sizes = summed((torch.arange(ranks) == rank) * len(own), group).tolist()
+    at_once = max(sizes) * ranks <= _GATHER_AT_ONCE
+    if at_once:
+        slots = [torch.zeros(max(sizes), dtype=torch.uint8, device=device) for _ in range(ranks + 1)]
+        slots[-1][: len(own)] = own
+        with _exchange():
+            dist.all_gather(slots[:-1], slots[-1], group=group)
+    for source, size in enumerate(sizes):
+        if at_once:
+            payload = slots[source][:size]
+        else:
+            payload = own.to(device) if source == rank else own.new_empty(size, device=device)
+            with _exchange():
+                dist.broadcast(payload, dist.get_global_rank(group, source), group=group)
+        yield torch.load(io.BytesIO(payload.cpu().numpy().data), "cpu", weights_only=True)
+
+
+def require_agreement(group: Group, **arguments: Any) -> None:
+    """Raise on every rank unless all of them passed the same `arguments`."""
+    everyone = list(from_each_rank(arguments, group))
+    for rank, theirs in enumerate(everyone):
+        if theirs != everyone[0]:
+            raise ValueError(f"ranks must agree, but rank 0 has {everyone[0]} and rank {rank} has {theirs}")
+
+
+@contextlib.contextmanager
+def failing_together(group: Group) -> Iterator[None]:
+    """Raise on every rank if the block fails on any, so that none is left waiting for the others."""
+    if group is None:
+        yield
+        return
+    require_group(group)
+    try:
+        yield
+    except Exception as error:
+        with contextlib.suppress(RuntimeError):
+            list(from_each_rank(f"{type(error).__name__}: {error}", group))
+        raise
+    for rank, failure in enumerate(list(from_each_rank(None, group))):
+        if failure is not None:
+            raise RuntimeError(f"rank {rank} failed with {failure}")
+
+
+def without_padding(batches: Any, group: Group) -> Any:
+    """Return a DataLoader less the sample that its DistributedSampler repeats to even out the ranks."""
+    if group is None or not isinstance(batches, DataLoader):
+        return batches
+    sampler: Any = getattr(batches.batch_sampler, "sampler", batches.sampler)
+    if not isinstance(sampler, DistributedSampler):
+        return batches
+    order = list(sampler)
+    real = len(range(sampler.rank, len(sampler.dataset), sampler.num_replicas))  # type: ignore[arg-type]
+    if len(order) <= real:
+        return batches
+    trimmed = copy.copy(batches)
+    # Through vars(): a DataLoader refuses a new sampler, and rebuilding it would lose a subclass.
+    vars(trimmed).update(_iterator=None, persistent_workers=False)
+    if batches.batch_sampler is None:
+        vars(trimmed)["sampler"] = order[:real]
+    else:
+        kept = ([index for index in batch if index != order[-1]] for batch in batches.batch_sampler)
+        vars(trimmed)["batch_sampler"] = [batch for batch in kept if batch]
+    return trimmed

@@ -1,0 +1,37 @@
+"""`all_reduce`: one accumulator from those of every rank."""
+
+from typing import TypeVar
+
+import torch.distributed as dist
+
+from nbutils._core.collectives import Group, failing_together, from_each_rank, require_group
+from nbutils._core.state import Stateful
+
+S = TypeVar("S", bound=Stateful)
+
+
+def all_reduce(state: S, group: Group = None) -> S:
+    """Return, on every rank, a new accumulator or BoundedLog: those of all ranks, merged in rank order.
+
+    `state` is not changed. `group=None` means all ranks. Each must make this call, even with no data.
+    """
+    group = dist.group.WORLD if group is None and dist.is_available() else group
+    require_group(group)
+    with failing_together(group):
+        if not isinstance(state, Stateful):
+            raise TypeError(
+                f"all_reduce takes a RunningMoments, QuantileSketch or BoundedLog, not {type(state).__name__}"
+            )
+        own = state.state_dict()
+    total = None
+    ranks = from_each_rank(own, group)
+    try:
+        for theirs in ranks:
+            part = state._sibling(theirs)
+            total = part if total is None else total.merge(part)
+    except ValueError:
+        for _ in ranks:  # keep the ranks in step, so that the group stays usable
+            pass
+        raise
+    assert total is not None
+    return total._placed_like(state)

@@ -1,0 +1,144 @@
+"""Exact quantiles of more values than fit in memory."""
+
+import os
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import Any, NoReturn, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from nbutils._core.batches import Key, as_batches, is_array, no_values_error, pick
+from nbutils._core.collectives import Group, failing_together, require_agreement, summed, without_padding
+from nbutils._core.progress import with_progress
+from nbutils._core.sizes import Size, format_size, positive_size
+from nbutils._core.values import fits_float32
+from nbutils.streaming._ranks import checked_quantiles, interpolate, positions
+from nbutils.streaming._selection import order_statistics
+from nbutils.streaming._spool import Spool
+from nbutils.streaming._unordered import float_blocks, pieces_of
+
+
+class ExactQuantiles:
+    """Collects values for exact quantiles, holding `budget` bytes in memory and the rest on disk.
+
+    The file has no name, so nothing is left even after `kill -9`. It takes 4 bytes a value, or 8 for float64,
+    int32 and int64. Where the temporary folder is itself in memory (tmpfs), pass a `spill_dir` on a disk.
+
+    >>> with ExactQuantiles() as quantiles:
+    ...     quantiles.update([1, 2]).update([3, 10]).quantile(0.5).item()
+    2.5
+    """
+
+    def __init__(self, *, budget: Size = "64MiB", spill_dir: str | os.PathLike[str] | None = None) -> None:
+        self._budget = positive_size(budget, "budget")
+        folder = None if spill_dir is None else Path(spill_dir).expanduser().absolute()
+        if folder is not None and not folder.is_dir():
+            raise ValueError(f"spill_dir must be a folder that exists, not {str(spill_dir)!r}")
+        self._spools = {torch.float32: Spool("float32", folder), torch.float64: Spool("float64", folder)}
+        self._closed = False
+
+    @property
+    def count(self) -> int:
+        return sum(map(len, self._spools.values()))
+
+    def update(self, x: Any) -> Self:
+        """Add all the values of `x`. If the disk is full, an OSError says so and none of them is added."""
+        self._require_open()
+        marks = {spool: spool.mark() for spool in self._spools.values()}
+        try:
+            for block in float_blocks(pieces_of(x, "x")):
+                spare = self._budget - sum(spool.memory_bytes for spool in marks)
+                self._spools[block.dtype].append(block.cpu().numpy(), spare)
+        except BaseException:
+            for spool, mark in marks.items():
+                spool.rewind(mark)
+            raise
+        return self
+
+    def quantile(self, q: Any, group: Group = None) -> Tensor:
+        """Return a float64 CPU tensor of the shape of `q`; with `group`, over the values of all its ranks."""
+        with failing_together(group):
+            self._require_open()
+            fractions = checked_quantiles(q)
+        return _quantiles(self._blocks, self.count, len(self._spools[torch.float64]) > 0, fractions, group)
+
+    def _blocks(self) -> Iterator[Tensor]:
+        return float_blocks(torch.from_numpy(block) for s in self._spools.values() for block in s.blocks())
+
+    def close(self) -> None:
+        """Release the memory and the file."""
+        for spool in self._spools.values():
+            spool.rewind()
+        self._closed = True
+
+    def _require_open(self) -> None:
+        if self._closed:
+            raise ValueError("this ExactQuantiles is closed, and its values are gone")
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("an ExactQuantiles holds every value and cannot be pickled; a QuantileSketch can")
+
+    def __repr__(self) -> str:
+        on_disk = format_size(sum(spool.disk_bytes for spool in self._spools.values()))
+        state = "closed" if self._closed else f"count={self.count}, on disk={on_disk}"
+        return f"ExactQuantiles(budget={format_size(self._budget)}, {state})"
+
+
+def exact_quantile(
+    batches: Any,
+    q: Any,
+    *,
+    key: Key = None,
+    budget: Size = "64MiB",
+    spill_dir: str | os.PathLike[str] | None = None,
+    group: Group = None,
+    progress: bool | None = None,
+) -> Tensor:
+    """Return the quantiles `q` of all the values in `batches`, which is read once. See `ExactQuantiles`.
+
+    They interpolate linearly between the true order statistics, as NumPy's do. Infinities are ordered values
+    and a NaN gives NaN. A single tensor is read where it lies, with no copy and no file.
+
+    >>> exact_quantile((torch.arange(start, start + 10) for start in range(0, 100, 10)), [0.5, 0.9])
+    tensor([49.5000, 89.1000], dtype=torch.float64)
+    """
+    with failing_together(group):
+        fractions = checked_quantiles(q)
+        store = ExactQuantiles(budget=budget, spill_dir=spill_dir)
+    with store:
+        with failing_together(group):
+            pieces = pieces_of(pick(batches, key), "the batch") if is_array(batches) else []
+            rest = () if pieces else as_batches(without_padding(batches, group))
+            for batch in with_progress(rest, progress, "quantiles"):
+                store.update(pick(batch, key))
+                del batch
+        if not pieces:
+            wide = len(store._spools[torch.float64]) > 0
+            return _quantiles(store._blocks, store.count, wide, fractions, group)
+    count = sum(piece.numel() for piece in pieces)
+    return _quantiles(lambda: float_blocks(pieces), count, not fits_float32(pieces[0]), fractions, group)
+
+
+def _quantiles(
+    blocks: Callable[[], Iterable[Tensor]], count: int, wide: bool, fractions: np.ndarray, group: Group
+) -> Tensor:
+    require_agreement(group, q=fractions.tolist())
+    count, wide = summed(torch.tensor([count, wide], device="cpu"), group).tolist()
+    if not count:
+        raise no_values_error()
+    below, weights = positions(fractions, count)
+    # The two ends are where a NaN would be.
+    ranks = np.concatenate([[0, count - 1], below, np.minimum(below + 1, count - 1)])
+    values = order_statistics(blocks, ranks, 64 if wide else 32, group)
+    found = interpolate(values[2 : 2 + len(below)], values[2 + len(below) :], weights)
+    if np.isnan(values[:2]).any():
+        found[:] = np.nan
+    return torch.from_numpy(found.reshape(fractions.shape))

@@ -1,0 +1,84 @@
+"""What a histogram must know of its values before it counts them: their range, sums and a sample."""
+
+import math
+from functools import cache
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from nbutils._core.threads import map_threads, spans
+from nbutils._core.values import as_float, block_size
+from nbutils.streaming._backend import has_kernels
+from nbutils.streaming._unordered import float_blocks
+
+SAMPLE_SIZE = 2**16
+
+_SAME_WIDTH = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+class Summary(NamedTuple):
+    min: float
+    max: float
+    sum: float
+    sum_squares: float
+    nan: int
+    posinf: int
+    neginf: int
+
+
+def summarise(pieces: list[Tensor]) -> Summary:
+    """The range and sums are those of the finite values; the range is NaN if there are none."""
+    low, high, sums = math.inf, -math.inf, [0.0, 0.0, 0, 0, 0]
+    for block in float_blocks(pieces):
+        for part in _with_kernel(block.numpy()) if has_kernels(block) else [_with_torch(block)]:
+            low, high = min(low, part[0]), max(high, part[1])
+            sums = [total + more for total, more in zip(sums, part[2:], strict=True)]
+    if low > high:
+        low = high = math.nan
+    total = sums[0] if math.isfinite(sums[0]) else _sum_without_overflow(pieces)
+    return Summary(low + 0.0, high + 0.0, total, sums[1], *map(int, sums[2:]))
+
+
+def _with_kernel(x: np.ndarray) -> list[tuple[float, ...]]:
+    from nbutils.streaming._kernels import bins
+
+    return map_threads(lambda span: bins.summarise(x[span[0] : span[1]]), spans(len(x), len(x)))
+
+
+def _with_torch(x: Tensor) -> tuple[float, ...]:
+    inf = math.inf
+    finite = x.nan_to_num(0, 0, 0).double()
+    extremes = [x.nan_to_num(inf, inf, inf).min(), x.nan_to_num(-inf, -inf, -inf).max()]
+    others = [x.isnan().sum(), x.isposinf().sum(), x.isneginf().sum()]
+    parts = [*extremes, finite.sum(), finite.dot(finite), *others]
+    return tuple(torch.stack([part.double() for part in parts]).tolist())
+
+
+def _sum_without_overflow(pieces: list[Tensor]) -> float:
+    parts = (part for block in float_blocks(pieces) for part in block.split(block_size(block)))
+    return sum(float((part.nan_to_num(0, 0, 0).double() * 2.0**-64).sum()) for part in parts) * 2.0**64
+
+
+@cache
+def _positions() -> np.ndarray:
+    """One point in each equal slice of [0, 1); jittered, since a fixed stride could hit one channel only."""
+    return (np.arange(SAMPLE_SIZE) + np.random.default_rng(0).random(SAMPLE_SIZE)) / SAMPLE_SIZE
+
+
+def sorted_sample(pieces: list[Tensor], summary: Summary) -> np.ndarray:
+    """Return the finite values in order: all of them, or a fixed subsample of a large tensor."""
+    total, start, parts = sum(piece.numel() for piece in pieces), 0, []
+    for piece in pieces:
+        size = piece.numel()
+        if total > SAMPLE_SIZE:
+            at = (_positions() * total).astype(np.int64) - start
+            index = torch.from_numpy(at[at.searchsorted(0) : at.searchsorted(size)]).to(piece.device)
+            # As integers, because `take` lacks some dtypes.
+            piece = piece.view(_SAME_WIDTH[piece.element_size()]).take(index).view(piece.dtype)
+        parts.append(as_float(piece).cpu().numpy().ravel())
+        start += size
+    sample = np.concatenate(parts)
+    sample = np.sort(sample[np.isfinite(sample)]).astype(np.float64)
+    return sample if len(sample) else np.array([summary.min, summary.max])

@@ -1,0 +1,73 @@
+"""`add_histogram`: a histogram for TensorBoard that cannot stop a training run."""
+
+import logging
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from nbutils._core.batches import is_array
+from nbutils.streaming._histogram import Histogram, histogram
+from nbutils.streaming._unordered import float_blocks, pieces_of
+
+_logger = logging.getLogger("nbutils.streaming")
+
+
+def add_histogram(
+    writer: Any,
+    tag: str,
+    values: Any,
+    global_step: int | None = None,
+    bins: Any = "auto",
+    walltime: float | None = None,
+    max_bins: int | None = None,
+) -> None:
+    """Do what `writer.add_histogram` does, with the bounded bins of `histogram`.
+
+    NaNs and infinities are left out and complex values give their magnitudes; a warning is logged once for
+    each tag. A wrapper without `add_histogram_raw` is handed a copy of the finite values, and the edges.
+    """
+    if not hasattr(writer, "add_histogram_raw") and not hasattr(writer, "add_histogram"):
+        raise TypeError(
+            f"the first argument must be a SummaryWriter or its like, not {type(writer).__name__}"
+        )
+    if is_array(values) and (values.is_complex() if isinstance(values, Tensor) else np.iscomplexobj(values)):
+        _warn_once(tag, "is complex, so its histogram shows magnitudes")
+        values = abs(values)
+    result = histogram(values, bins, max_bins=max_bins)
+    left_out = result.nan + result.posinf + result.neginf
+    if left_out:
+        _warn_once(tag, "holds NaN or infinite values, which its histogram leaves out")
+    when = {"global_step": global_step, "walltime": walltime}
+    when = {name: value for name, value in when.items() if value is not None}
+    pieces = pieces_of(values)
+    if hasattr(writer, "add_histogram_raw"):
+        finite_count = sum(piece.numel() for piece in pieces) - left_out
+        writer.add_histogram_raw(tag, **_raw_fields(result, finite_count), **when)
+    elif result.counts.any():  # the writer behind a wrapper raises on an empty histogram
+        finite = torch.cat([block[block.isfinite()].cpu() for block in float_blocks(pieces)])
+        with np.errstate(all="ignore"):
+            writer.add_histogram(tag, finite, bins=result.edges.tolist(), **when)
+
+
+def _raw_fields(result: Histogram, count: int) -> dict[str, Any]:
+    low, high = (result.min, result.max) if count else (0.0, 0.0)
+    # TensorBoard takes the outer edges from min and max, so an empty end bin would be drawn inside out.
+    filled = np.flatnonzero(result.counts.numpy())
+    used = slice(filled[0], filled[-1] + 1) if len(filled) else slice(0, 1)
+    return {
+        "min": low,
+        "max": high,
+        "num": count,
+        "sum": result.sum,
+        "sum_squares": result.sum_squares,
+        "bucket_limits": result.edges.numpy()[1:][used].tolist(),
+        "bucket_counts": result.counts.numpy()[used].tolist(),
+    }
+
+
+@lru_cache(maxsize=4096)
+def _warn_once(tag: str, problem: str) -> None:
+    _logger.warning("%r %s", tag, problem)
