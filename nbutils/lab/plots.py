@@ -6,6 +6,7 @@ from typing import Any
 
 import matplotlib.pyplot as plt
 import numpy as np
+import pandas as pd
 import seaborn as sns
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
@@ -13,18 +14,18 @@ from torch import Tensor
 
 from nbutils._core.sizes import MiB, Size, format_size, parse_size
 from nbutils.memory import Outcome
+from nbutils.streaming import Histogram
 
 RED, BLUE, ORANGE, PURPLE = "#D1352B", "#0072B2", "#E69F00", "#9A5EA8"
 GREEN, SKY, BROWN, GREY, BLACK = "#009E73", "#56B4E9", "#8C613C", "#808080", "#222222"
 
 # Red is the code that fails and blue is the fix, in every notebook.
 _METHODS = {
-    RED: ["keep everything"],
-    BLUE: ["streaming merge", "exact_quantile"],
+    RED: ["keep everything", "SummaryWriter"],
+    BLUE: ["streaming merge", "exact_quantile", "add_histogram"],
     ORANGE: ["two passes", "subsample"],
     PURPLE: ["float32 sums"],
     GREEN: ["QuantileSketch"],
-    GREY: ["no normalisation"],
     BLACK: ["float64"],
 }
 _COLOURS = {method: colour for colour, methods in _METHODS.items() for method in methods}
@@ -59,6 +60,11 @@ def colour(method: str) -> str:
 
 def palette(methods: Iterable[str]) -> dict[str, str]:
     return {method: colour(method) for method in methods}
+
+
+def by_method(table: pd.DataFrame) -> dict[str, Any]:
+    """The arguments that make seaborn colour `table` by its `method` column."""
+    return {"hue": "method", "palette": palette(table["method"])}
 
 
 def as_png(figure: Figure) -> bytes:
@@ -99,6 +105,37 @@ def timelines(outcomes: Mapping[str, Outcome], limit: Size) -> Figure:
     axes.set(xlabel="time (s)", ylabel="memory above the start (MiB)", xlim=(0, None), ylim=(0, None))
     legend_outside(axes)
     return figure
+
+
+def peaks(table: pd.DataFrame, limit: Size, xlabel: str) -> Figure:
+    """Peak against size, with a cross where a run died. Columns: method, size, status and peak_bytes."""
+    figure, axes = plt.subplots()
+    table = table.assign(peak=table["peak_bytes"] / MiB)
+    sns.lineplot(table, x="size", y="peak", marker="o", ax=axes, **by_method(table))
+    died = table[table["status"] != "ok"]
+    if len(died):
+        colours = [colour(method) for method in died["method"]]
+        axes.scatter(
+            died["size"], died["peak"], marker="X", s=130, c=colours, zorder=3, label="out of memory"
+        )
+    draw_cap(axes, limit)
+    axes.set(xlabel=xlabel, ylabel="peak above the start (MiB)", xlim=(0, None), ylim=(0, None))
+    legend_outside(axes)
+    return figure
+
+
+def bulk_histogram(axes: Axes, result: Histogram) -> None:
+    """Draw a histogram to scale, but an end bin far wider than the rest as a label."""
+    counts, edges = result.counts.numpy(), result.edges.numpy()
+    wide = np.diff(edges) > 10 * np.median(np.diff(edges))
+    first, last = int(wide[0]), len(counts) - int(wide[-1])
+    axes.stairs(counts[first:last], edges[first : last + 1], fill=True, color=BLUE)
+    for end, x, side, text in ((0, 0, "left", "← {} down to {:.3g}"), (-1, 1, "right", "{} up to {:.3g} →")):
+        if wide[end]:
+            axes.text(
+                x, 0.98, text.format(counts[end], edges[end]), ha=side, va="top", transform=axes.transAxes
+            )
+    axes.set(title=f"histogram(), {len(counts)} bins", xlabel="value", ylim=(0, 1.15 * counts.max()))
 
 
 def image_rows(rows: Mapping[str, Sequence[Tensor] | Tensor], **style: Any) -> Figure:

@@ -46,34 +46,42 @@ def summarise(x: np.ndarray) -> tuple[float, float, float, float, int, int, int]
 
 
 @kernel()
-def _find_cells(x: np.ndarray, low: float, high: float, linear: bool, last: int, out: np.ndarray) -> None:
+def _signed_log(value: float, tiny: float) -> int:
+    """An integer that grows like the logarithm of `value` over `tiny`, and has its sign."""
+    size = max(np.float64(abs(value)).view(np.int64) - np.float64(tiny).view(np.int64), 0)
+    return size if value > 0 else -size
+
+
+@kernel()
+def _find_cells(x: np.ndarray, low: float, high: float, tiny: float, last: int, out: np.ndarray) -> None:
     """Map values to cells 0..last. Any map that never decreases is correct; an even one is fast."""
-    if linear:
+    if tiny == 0:
         scale = min(last / (high / 2 - low / 2), 1e308)
         for i in range(x.size):
             position = (x[i] * 0.5 - low * 0.5) * scale
             position = position if position > 0 else 0.0
             out[i] = np.int32(position if position < last else last)
         return
-    first, final = _flipped(np.float64(low).view(np.int64)), _flipped(np.float64(high).view(np.int64))
+    first, final = _signed_log(low, tiny), _signed_log(high, tiny)
     shift = 1
     while (final >> shift) - (first >> shift) > last:
         shift += 1
     for i in range(x.size):
-        key = _flipped(np.float64(x[i] + 0.0).view(np.int64))  # adding zero turns -0 into 0
+        key = _signed_log(np.float64(x[i]), tiny)
         out[i] = min(max((key >> shift) - (first >> shift), 0), last) if x[i] == x[i] else 0
 
 
 @kernel()
-def count(x: np.ndarray, edges: np.ndarray, low: float, high: float, linear: bool, table: np.ndarray) -> None:
+def count(x: np.ndarray, edges: np.ndarray, low: float, high: float, tiny: float, table: np.ndarray) -> None:
     """Add each value to `table[k]`, where k is the number of edges at or below it; NaN goes to 0.
 
     The span from `low` to `high` is cut into far more cells than bins. Most cells hold no edge, so their
-    values need no comparison; the others search the few edges inside.
+    values need no comparison; the others search the few edges inside. Cells are even if `tiny` is zero, and
+    otherwise logarithmic from that magnitude up.
     """
     last = max(2, min(x.size // 8, 64 * edges.size, 2**16))
     cells = np.empty(max(edges.size, _RUN), np.uint32)
-    _find_cells(edges, low, high, linear, last, cells)
+    _find_cells(edges, low, high, tiny, last, cells)
     before = np.zeros(last + 2, np.uint32)
     for i in range(edges.size):
         before[cells[i] + 1] += 1
@@ -82,7 +90,7 @@ def count(x: np.ndarray, edges: np.ndarray, low: float, high: float, linear: boo
     after = before[1:]
     for start in range(0, x.size, _RUN):
         run = x[start : start + _RUN]
-        _find_cells(run, low, high, linear, last, cells)
+        _find_cells(run, low, high, tiny, last, cells)
         for i in range(run.size):
             left, right = before[cells[i]], after[cells[i]]
             while left < right:
@@ -96,4 +104,4 @@ def count(x: np.ndarray, edges: np.ndarray, low: float, high: float, linear: boo
 
 def exercise(dtype: str) -> None:
     summarise(np.zeros(1, dtype))
-    count(np.zeros(1, dtype), np.zeros(1), 0.0, 1.0, True, np.zeros(2, np.int64))
+    count(np.zeros(1, dtype), np.zeros(1), 0.0, 1.0, 0.0, np.zeros(2, np.int64))

@@ -52,14 +52,15 @@ def count_next_digit(
 
     `before[d]` is the number of prefixes whose first 16 bits are below d.
     """
-    digits, after = np.empty(_RUN, np.uint16), before[1:]
+    digits, hits, after = np.empty(_RUN, np.uint16), np.empty(_RUN, np.uint16), before[1:]
     for start in range(0, bits.size, _RUN):
-        run = bits[start : start + _RUN]
+        run, found = bits[start : start + _RUN], np.uint64(0)
         _first_digits(run, digits)
-        for i in range(run.size):
+        for i in range(run.size):  # without a branch, which would often be mispredicted
+            hits[found] = i
+            found += np.uint64(before[digits[i]] != after[digits[i]])
+        for i in hits[:found]:
             left, right = before[digits[i]], after[digits[i]]
-            if left == right:
-                continue
             key = _key(run[i], 8 * bits.itemsize)
             while right - left > 1:
                 middle = (left + right) >> 1
