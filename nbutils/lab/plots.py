@@ -108,16 +108,15 @@ def timelines(outcomes: Mapping[str, Outcome], limit: Size) -> Figure:
 
 
 def peaks(table: pd.DataFrame, limit: Size, xlabel: str) -> Figure:
-    """Peak against size, with a cross where a run died. Columns: method, size, status and peak_bytes."""
+    """Peak against size, with a cross where a run died. Columns: method, size, status, peak_bytes."""
     figure, axes = plt.subplots()
-    table = table.assign(peak=table["peak_bytes"] / MiB)
+    # A refused request leaves no peak to measure: all that is known is that it needed more than the cap.
+    table = table.assign(peak=table["peak_bytes"].where(table["status"] == "ok", parse_size(limit)) / MiB)
     sns.lineplot(table, x="size", y="peak", marker="o", ax=axes, **by_method(table))
     died = table[table["status"] != "ok"]
     if len(died):
         colours = [colour(method) for method in died["method"]]
-        axes.scatter(
-            died["size"], died["peak"], marker="X", s=130, c=colours, zorder=3, label="out of memory"
-        )
+        axes.scatter(died["size"], died["peak"], marker="X", s=130, c=colours, zorder=3, label="needed more")
     draw_cap(axes, limit)
     axes.set(xlabel=xlabel, ylabel="peak above the start (MiB)", xlim=(0, None), ylim=(0, None))
     legend_outside(axes)
