@@ -8,6 +8,7 @@ dependencies:
   - pip
   - click>=8.2
   - cloudpickle>=3.0
+  - filelock>=3.13
   - ipykernel>=6.29
   - ipywidgets>=8.1
   - jinja2>=3.1

@@ -90,6 +90,11 @@ def as_float(x: Tensor) -> Tensor:
     return x.to(float64_device(x.device)).to(torch.float32 if fits_float32(x) else torch.float64)
 
 
+def as_integers(x: Tensor) -> Tensor:
+    """Return a view of the bits of `x`. Indexing is implemented for integers, but not for every dtype."""
+    return x.view({1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[x.element_size()])
+
+
 def is_plain_float(x: Tensor) -> bool:
     """Whether a kernel can read `x` where it lies."""
     return x.dtype in (torch.float32, torch.float64) and x.is_contiguous()

@@ -9,13 +9,11 @@ import torch
 from torch import Tensor
 
 from nbutils._core.threads import map_threads, spans
-from nbutils._core.values import as_float, block_size
+from nbutils._core.values import as_float, as_integers, block_size
 from nbutils.streaming._backend import has_kernels
 from nbutils.streaming._unordered import float_blocks
 
 SAMPLE_SIZE = 2**16
-
-_SAME_WIDTH = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 class Summary(NamedTuple):
@@ -75,8 +73,7 @@ def sorted_sample(pieces: list[Tensor], summary: Summary) -> np.ndarray:
         if total > SAMPLE_SIZE:
             at = (_positions() * total).astype(np.int64) - start
             index = torch.from_numpy(at[at.searchsorted(0) : at.searchsorted(size)]).to(piece.device)
-            # As integers, because `take` lacks some dtypes.
-            piece = piece.view(_SAME_WIDTH[piece.element_size()]).take(index).view(piece.dtype)
+            piece = as_integers(piece).take(index).view(piece.dtype)
         parts.append(as_float(piece).cpu().numpy().ravel())
         start += size
     sample = np.concatenate(parts)

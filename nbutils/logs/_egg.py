@@ -1,0 +1,80 @@
+"""A logging strategy for EGG (github.com/facebookresearch/EGG), which is not a dependency."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from nbutils.logs._bounded import BoundedLog
+from nbutils.logs._disk import DiskLog
+
+_FIELDS = (
+    "sender_input",
+    "receiver_input",
+    "labels",
+    "aux_input",
+    "message",
+    "receiver_output",
+    "message_length",
+)
+
+
+class EggStrategy:
+    """Sends each interaction to `log`, and hands EGG's trainer only `aux` and the fields in `keep`.
+
+    Pass it as a game's `train_logging_strategy` or `test_logging_strategy`; each needs its own log. EGG tells
+    a strategy nothing of epochs, so save or clear `log` in a callback. Some of EGG's callbacks need
+    "sender_input" in `keep`.
+    """
+
+    def __init__(
+        self, log: BoundedLog | DiskLog, keep: Iterable[str] = ("labels", "message", "message_length")
+    ) -> None:
+        if not isinstance(log, BoundedLog | DiskLog):
+            raise TypeError(f"log must be a BoundedLog or a DiskLog, not {type(log).__name__}")
+        self.log, self.keep = log, (keep,) if isinstance(keep, str) else tuple(keep)
+        for name in set(self.keep) - {*_FIELDS, "aux"}:
+            raise ValueError(f"an interaction has no field {name!r}: keep any of {', '.join(_FIELDS)}")
+
+    def filtered_interaction(
+        self,
+        sender_input: Any,
+        receiver_input: Any,
+        labels: Any,
+        aux_input: Any,
+        message: Any,
+        receiver_output: Any,
+        message_length: Any,
+        aux: Mapping[str, Any] | None,
+    ) -> Any:
+        from egg.core.interaction import Interaction
+
+        values = sender_input, receiver_input, labels, aux_input, message, receiver_output, message_length
+        record = dict(zip(_FIELDS, values, strict=True))
+        # EGG concatenates and averages these, which needs floats of rank 1 or more.
+        metrics = {
+            name: torch.atleast_1d(torch.as_tensor(value).detach()).to(torch.float32, copy=True)
+            for name, value in (aux or {}).items()
+            if value is not None
+        }
+        known = _are_lengths(message_length, message) and not callable(self.log._reader.fields.get("message"))
+        self.log.append({**record, "aux": metrics}, {"message": message_length} if known else None)
+        kept = {name: _own_copy(value) if name in self.keep else None for name, value in record.items()}
+        return Interaction(**{**kept, "aux_input": kept["aux_input"] or {}}, aux=metrics)
+
+
+def _are_lengths(lengths: Any, message: Any) -> bool:
+    """A Gumbel-softmax game reports expected lengths, which are fractions."""
+    if not (isinstance(lengths, Tensor) and isinstance(message, Tensor)) or lengths.is_floating_point():
+        return False
+    return (
+        message.ndim > 1 and lengths.shape == message.shape[:1] and bool((lengths <= message.shape[1]).all())
+    )
+
+
+def _own_copy(value: Any) -> Any:
+    """The trainer holds this for an epoch, so it must not pin a graph or a larger tensor."""
+    if isinstance(value, Mapping):
+        return {name: _own_copy(item) for name, item in value.items()}
+    return value.detach().clone() if isinstance(value, Tensor) else value
