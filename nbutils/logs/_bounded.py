@@ -84,7 +84,7 @@ class BoundedLog(Stateful):
 
     @property
     def means(self) -> dict[str, float]:
-        """The mean over every row seen of each numeric field with up to 16 values a row. Padding is left out."""
+        """The mean over every row seen, less padding, of each numeric field of up to 16 values a row."""
         return {name: total / count for name, (total, count) in self._totals.items() if count}
 
     def append(self, record: Any, lengths: Any = None) -> Self:

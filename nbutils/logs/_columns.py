@@ -93,8 +93,8 @@ def _joined_spec(name: str, old: Spec, new: Spec) -> Spec:
     if len(old.shape) != len(new.shape) or old.shape[1:] != new.shape[1:]:
         change = "rank" if len(old.shape) != len(new.shape) else "shape"
         raise ValueError(
-            f"field {name!r} changed {change}: a row was {list(old.shape)} and is now {list(new.shape)}. Only "
-            "a row's first axis may vary; reshape or resize it, with a function in fields= if you like"
+            f"field {name!r} changed {change}: a row was {list(old.shape)} and is now {list(new.shape)}. "
+            "Only a row's first axis may vary; reshape or resize it, for instance with fields="
         )
     ragged = old.ragged or new.ragged or old.shape != new.shape
     return Spec(old.dtype, max(old.shape, new.shape), old.text, ragged, old.masked or new.masked)

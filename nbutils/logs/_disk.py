@@ -64,6 +64,9 @@ class DiskLog:
             raise
         self._buffer = Store(self._room, self._reader.padding)
         _open_logs.add(self)
+        # Exit handlers run last in, first out, and this one must run before filelock's own.
+        atexit.unregister(_close_open_logs)
+        atexit.register(_close_open_logs)
 
     def __len__(self) -> int:
         """The number of rows in the folder and in the buffer."""
@@ -131,6 +134,9 @@ class DiskLog:
 
     def __del__(self) -> None:
         if hasattr(self, "_buffer") and self._buffer.size and os.getpid() == self._pid:
+            if not self._lock.is_locked:  # the garbage collector may have finalised the lock first
+                self._lock = type(self._lock)(self._lock.lock_file)
+                self._lock.acquire(timeout=0)
             self._finish()
 
     def __reduce__(self) -> NoReturn:
@@ -140,7 +146,6 @@ class DiskLog:
         return f"DiskLog({str(self.path)!r}, {self._flushed:,} rows on disk, {self._buffer.size:,} buffered)"
 
 
-@atexit.register
 def _close_open_logs() -> None:
     for log in list(_open_logs):
         log.close()

@@ -44,7 +44,7 @@ class Highest:
     def offer(
         self, keys: np.ndarray, _classes: Any, capacity: int
     ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        """Give slots to the keys that earn one. Yields (positions in `keys`, slots) for the caller to fill."""
+        """Give slots to the keys that earn one. Yields (positions in `keys`, slots) to be filled."""
         store, rows = self._store, np.flatnonzero(keys > self.floors[None])
         free = capacity - store.size
         if len(rows) > free:  # the best first, so that no row is copied only to be replaced

@@ -115,7 +115,7 @@ class Weighted(_ByField):
 
 @dataclass(frozen=True)
 class TopK(_ByField):
-    """Keeps the rows with the largest `field`, the earlier of two equals. NaN is largest, as in torch.topk."""
+    """Keeps the rows with the largest `field`, the earlier of two equals. NaN is largest, as in torch."""
 
     largest: bool = True
     _RANDOM = False

@@ -60,9 +60,8 @@ class RecordReader:
 
     def _columns(self, record: Any, known: Schema) -> Columns:
         leaves = list(self._leaves("", record))
-        sizes = {len(value) for _, value in leaves if not _is_list_of_arrays(value) and _has_rows(value)} - {
-            1
-        }
+        sizes = {len(value) for _, value in leaves if not _is_list_of_arrays(value) and _has_rows(value)}
+        sizes = sizes - {1} or sizes
         columns: Columns = {}
         while leaves:
             name, value = leaves.pop(0)

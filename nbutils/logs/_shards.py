@@ -56,7 +56,7 @@ class Shard(NamedTuple):
                     return parse_schema(about["log_fields"]), self._columns(file, about, names)
         except (SafetensorError, OSError, ValueError, KeyError, RuntimeError) as error:
             raise DamagedShard(
-                f"{str(self.path)!r} is damaged, so rows {self.start} to {self.stop - 1} cannot be read ({error})"
+                f"{str(self.path)!r}, with rows {self.start} to {self.stop - 1}, is damaged ({error})"
             ) from error
         raise ValueError(
             f"{str(self.path)!r} has format version {about['version']} and this release reads up to "
@@ -127,8 +127,8 @@ def write_shard(folder: Path, start: int, stop: int, columns: Columns, log_schem
         code = re.search(r"os error (\d+)|code: (\d+)", str(error))
         raise OSError(
             int(code[1] or code[2]) if code else getattr(error, "errno", None),
-            f"cannot write rows {start} to {stop - 1} to {str(folder)!r} ({error}). The rows flushed before are "
-            "safe, and those accepted since are still in memory: make room, then call flush()",
+            f"cannot write rows {start} to {stop - 1} to {str(folder)!r} ({error}). The rows flushed before "
+            "are safe, and those accepted since are still in memory: make room, then call flush()",
         ) from error
     finally:
         remove_unfinished(folder)

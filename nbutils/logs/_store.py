@@ -107,6 +107,8 @@ class Store:
                 _copy(view[:, :width] if spec.shape else view, target, column.values, source)
             if spec.ragged:
                 lengths = column.lengths[source].int() if column and column.lengths is not None else width
+                if column and column.present is not None:
+                    lengths = column.present[source].int() * lengths
                 self._view(table, name, "lengths")[target] = lengths
             if spec.masked:
                 present = column.present[source] if column and column.present is not None else bool(column)
