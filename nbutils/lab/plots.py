@@ -17,16 +17,21 @@ from nbutils.memory import Outcome
 from nbutils.streaming import Histogram
 
 RED, BLUE, ORANGE, PURPLE = "#D1352B", "#0072B2", "#E69F00", "#9A5EA8"
-GREEN, SKY, BROWN, GREY, BLACK = "#009E73", "#56B4E9", "#8C613C", "#808080", "#222222"
+GREEN, SKY, BROWN, PINK = "#009E73", "#56B4E9", "#8C613C", "#F28FC0"
+GREY, BLACK = "#808080", "#222222"
 
 # Red is the code that fails and blue is the fix, in every notebook.
 _METHODS = {
     RED: ["keep everything", "SummaryWriter"],
-    BLUE: ["streaming merge", "exact_quantile", "add_histogram"],
-    ORANGE: ["two passes", "subsample"],
-    PURPLE: ["float32 sums"],
-    GREEN: ["QuantileSketch"],
-    BLACK: ["float64"],
+    BLUE: ["streaming merge", "exact_quantile", "add_histogram", "BoundedLog"],
+    ORANGE: ["two passes", "subsample", "probability p"],
+    PURPLE: ["float32 sums", "every n-th batch"],
+    GREEN: ["QuantileSketch", "DiskLog", "Balanced"],
+    SKY: ["function per field"],
+    BROWN: ["non-uniform"],
+    PINK: ["flags per field", "until full"],
+    GREY: ["store nothing"],
+    BLACK: ["float64", "full log"],
 }
 _COLOURS = {method: colour for colour, methods in _METHODS.items() for method in methods}
 

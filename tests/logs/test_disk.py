@@ -1,5 +1,6 @@
 import errno
 import gc
+import itertools
 import json
 import os
 import subprocess
@@ -56,7 +57,7 @@ def three_shards(folder):
 def test_every_row_comes_back_and_reopening_appends(tmp_path, buffer):
     for starts in ([0, 3, 4, 30], [30, 31, 35]):
         with DiskLog(tmp_path / "new" / "log", buffer=buffer) as log:
-            for start, stop in zip(starts, starts[1:], strict=False):
+            for start, stop in itertools.pairwise(starts):
                 log.append(batch(start, stop))
     assert ids_in(log.path) == list(range(35)) and len(log) == 35
     assert all(list(rows) == ["id"] for rows in read_log(log.path, ["id"]))

@@ -48,7 +48,7 @@ def summarise(x: np.ndarray) -> tuple[float, float, float, float, int, int, int]
 @kernel()
 def _signed_log(value: float, tiny: float) -> int:
     """An integer that grows like the logarithm of `value` over `tiny`, and has its sign."""
-    size: int = max(np.float64(abs(value)).view(np.int64) - np.float64(tiny).view(np.int64), 0)
+    size = max(int(np.float64(abs(value)).view(np.int64) - np.float64(tiny).view(np.int64)), 0)
     return size if value > 0 else -size
 
 
