@@ -30,6 +30,8 @@ refresh: peers
 
 peers: $(READY)
 	$(BIN)/python -m pip install --quiet --editable ".[peers]"
+	@# Without its dependencies: it needs none of them here, and torchvision would replace torch.
+	$(BIN)/python -m pip install --quiet --no-deps batchbald_redux toma
 
 env: $(READY)
 

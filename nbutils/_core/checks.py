@@ -16,3 +16,9 @@ def real_number(value: Any, name: str) -> float:
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
         raise TypeError(f"{name} must be a number, not {value!r}")
     return float(value)
+
+
+def axis_of(shape: tuple[int, ...], dim: Any, name: str) -> int:
+    if not -len(shape) <= whole_number(dim, name, None) < len(shape):
+        raise ValueError(f"a tensor of shape {list(shape)} has no {name}={dim}")
+    return int(dim) % len(shape)

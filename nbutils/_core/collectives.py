@@ -24,6 +24,10 @@ def own_rank() -> int:
     return dist.get_rank() if dist.is_available() and dist.is_initialized() else 0
 
 
+def rank_in(group: Group) -> int:
+    return 0 if group is None else dist.get_rank(group)
+
+
 def require_group(group: Group) -> None:
     if not (dist.is_available() and dist.is_initialized()):
         raise ValueError("torch.distributed is not initialised: call init_process_group() first")

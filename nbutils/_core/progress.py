@@ -1,9 +1,10 @@
 """Progress bars, shown only where a person is watching."""
 
+import contextlib
 import os
 import sys
-from collections.abc import Iterable
-from typing import TypeVar
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, TypeVar
 
 T = TypeVar("T")
 
@@ -23,8 +24,24 @@ def someone_is_watching() -> bool:
 
 def with_progress(items: Iterable[T], progress: bool | None, label: str) -> Iterable[T]:
     """Wrap `items` in a bar if `progress` is true, or if it is None and someone is watching."""
-    if progress is False or (progress is None and not someone_is_watching()):
-        return items
+    return _bar(items, progress, desc=label) if _wanted(progress) else items
+
+
+@contextlib.contextmanager
+def progress_bar(total: int, progress: bool | None, label: str) -> Iterator[Callable[[int], object]]:
+    """Yield a function that advances a bar, shown by the rule of `with_progress`."""
+    if not _wanted(progress):
+        yield lambda _: None
+        return
+    with _bar(None, progress, desc=label, total=total) as bar:
+        yield bar.update
+
+
+def _wanted(progress: bool | None) -> bool:
+    return someone_is_watching() if progress is None else progress
+
+
+def _bar(items: Any, progress: bool | None, **options: Any) -> Any:
     from tqdm.auto import tqdm
 
-    return tqdm(items, desc=label, leave=False, delay=0 if progress else 1)
+    return tqdm(items, leave=False, delay=0 if progress else 1, **options)

@@ -9,9 +9,11 @@ import torch
 
 from nbutils._core.devices import Device, resolve_device
 from nbutils._core.sizes import format_size
-from nbutils.memory._errors import linked_errors
+from nbutils.memory._errors import is_oom, linked_errors
 from nbutils.memory._limits import host_limits
 from nbutils.memory._process import trim_heap
+
+_PROBE_STEP = 2**16
 
 
 @dataclass(frozen=True)
@@ -74,14 +76,40 @@ def available_memory(device: Device = None) -> int:
     return memory_info(device).available
 
 
+def probe_memory(device: Device = None) -> int:
+    """Return the largest single block that can be allocated now, to 64 KiB, and at most what is available.
+
+    No page is touched. That upper bound matters on Linux, which grants far more than it has.
+    """
+    device = resolve_device(device)
+    fits, fails = 0, available_memory(device) // _PROBE_STEP + 1
+    steps = fails - 1
+    while fails - fits > 1:
+        try:
+            torch.empty(steps * _PROBE_STEP, dtype=torch.uint8, device=device)
+            fits = steps
+        except (RuntimeError, MemoryError) as error:
+            if not is_oom(error):
+                raise
+            fails = steps
+        if device.type != "cpu":
+            getattr(torch, device.type).empty_cache()
+        steps = (fits + fails) // 2
+    return fits * _PROBE_STEP
+
+
 def free_memory() -> None:
     """Release what the last traceback pins, collect garbage, and empty the allocators' caches.
 
     This clears the variables that a post-mortem debugger would show.
     """
-    last = getattr(sys, "last_value", None)
-    for error in linked_errors(last, follow_context=True) if last else ():
-        traceback.clear_frames(error.__traceback__)
+    release(getattr(sys, "last_value", None))
+
+
+def release(error: BaseException | None = None) -> None:
+    """Do what `free_memory` does, for the traceback of `error`."""
+    for linked in () if error is None else linked_errors(error, follow_context=True):
+        traceback.clear_frames(linked.__traceback__)
     gc.collect()
     for backend in (torch.cuda, torch.xpu):
         if backend.is_initialized():

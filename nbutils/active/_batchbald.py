@@ -1,0 +1,112 @@
+"""BatchBALD (Kirsch, van Amersfoort and Gal, 2019) in a fixed amount of memory."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from nbutils._core.checks import whole_number
+from nbutils._core.collectives import (
+    Group,
+    failing_together,
+    from_each_rank,
+    rank_in,
+    require_agreement,
+    summed,
+)
+from nbutils._core.progress import with_progress
+from nbutils._core.sizes import Size, format_size, positive_size
+from nbutils.active._joint import JointLabels
+from nbutils.active._pool import as_pool, block_values, checked_blocks, float64_empty, mean_entropy
+
+# Equal points can differ by rounding, depending on where in a block they fall.
+_TIE = 1e-12
+
+
+@dataclass(frozen=True, eq=False)
+class Selection:
+    """The picks in order, and the joint mutual information of the picks so far. Both are CPU tensors."""
+
+    indices: Tensor
+    scores: Tensor
+
+
+def batchbald(
+    log_probs: Any,
+    num_picks: int,
+    *,
+    num_samples: int = 10_000,
+    budget: Size = "256MiB",
+    generator: torch.Generator | None = None,
+    group: Group = None,
+    progress: bool | None = None,
+) -> Selection:
+    """Greedily pick the points of an `[N, K, C]` pool whose labels together say most about the model.
+
+    The scores are exact while C**picked is at most `num_samples`, and estimates from that many draws after.
+    Ties go to the lowest index. `budget` leaves out the input and two numbers for each point. With a
+    torch.distributed `group`, each rank passes its part of the pool, and indices count through the parts in
+    rank order; the draws are those of the first rank's `generator`.
+
+    >>> twins_and_another = torch.eye(2)[torch.tensor([[0, 0, 1, 1], [0, 0, 1, 1], [0, 1, 0, 1]])]
+    >>> batchbald(twins_and_another.log(), 2).indices
+    tensor([0, 2])
+    """
+    with failing_together(group):
+        pool = as_pool(log_probs)
+        num_picks, num_samples = (
+            whole_number(num_picks, "num_picks", 0),
+            whole_number(num_samples, "num_samples"),
+        )
+        values = _values_per_block(pool, num_picks, num_samples, positive_size(budget, "budget"))
+        noise, gains = float64_empty(pool, 2, len(pool))
+        for rows, logs, probs in checked_blocks(pool, values):
+            noise[rows] = mean_entropy(logs, probs)
+    require_agreement(group, K_and_C=list(pool.shape[1:]), num_picks=num_picks, num_samples=num_samples)
+    sizes = list(from_each_rank(len(pool), group))
+    if num_picks > sum(sizes):
+        raise ValueError(f"num_picks is {num_picks}, but the pool has only {sum(sizes)} points")
+    offset = sum(sizes[: rank_in(group)])
+
+    def shared_seed() -> int:
+        seed = torch.randint(2**62, (), generator=generator, device=generator.device if generator else "cpu")
+        return int(summed(seed * (rank_in(group) == 0), group))
+
+    joint, indices, scores = JointLabels(pool, num_samples, shared_seed), [], [0.0]
+    for number in with_progress(range(num_picks), progress, "BatchBALD"):
+        joint.entropies_given_these(pool, gains, values)
+        index, gain = _best(gains.sub_(noise), offset, group)
+        indices.append(index)
+        scores.append(min(scores[-1] + max(gain, 0), math.log(pool.shape[1])))
+        picked = float64_empty(pool, *pool.shape[1:]).zero_()
+        if 0 <= index - offset < len(pool):
+            picked.copy_(pool[index - offset].to(picked.device))
+            noise[index - offset] = math.inf  # never again
+        if number + 1 < num_picks:
+            joint.add(summed(picked, group))
+    return Selection(
+        torch.tensor(indices, dtype=torch.int64, device="cpu"),
+        torch.tensor(scores[1:], dtype=torch.float64, device="cpu"),
+    )
+
+
+def _best(gains: Tensor, offset: int, group: Group) -> tuple[int, float]:
+    highest = max(from_each_rank(gains.max().item() if len(gains) else -math.inf, group))
+    tied = (gains >= highest - _TIE).view(torch.uint8)
+    own = offset + int(tied.argmax()) if tied.any() else None
+    return min(index for index in from_each_rank(own, group) if index is not None), highest
+
+
+def _values_per_block(pool: Tensor, num_picks: int, num_samples: int, budget: int) -> int:
+    """Return the block size that the budget leaves, once the outcomes of the picked labels have their room."""
+    _, samples, classes = pool.shape
+    outcomes = min(num_samples, classes ** min(max(0, num_picks - 1), num_samples.bit_length()))
+    for_outcomes, smallest_block = 8 * outcomes * (3 * samples + 12), 8 * 6 * samples * classes
+    if for_outcomes + smallest_block > budget:
+        raise ValueError(
+            f"a budget of {format_size(budget)} is too small: {outcomes:,} outcomes of {samples} posterior "
+            f"samples need {format_size(for_outcomes + smallest_block)}. Raise it, or lower num_samples"
+        )
+    return min(block_values(pool), (budget - for_outcomes) // (8 * 6))

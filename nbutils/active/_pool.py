@@ -1,0 +1,69 @@
+"""Reading a pool of log-probabilities a block at a time, in float64, and refusing what is not one."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from nbutils._core.devices import float64_device
+from nbutils._core.values import as_tensor
+
+# Stands in for -inf, so that 0 · log 0 comes out as 0.
+LOG_ZERO = -1e300
+
+
+def block_values(x: Tensor) -> int:
+    """On the CPU, two float64 blocks should stay in the cache."""
+    return 2**17 if x.device.type == "cpu" else 2**23
+
+
+def tolerance(dtype: torch.dtype) -> float:
+    """How far from 1 the probabilities may sum. float64 data has often been float32 before."""
+    return max(1e-4, 8 * torch.finfo(dtype).eps) if dtype.is_floating_point else 0
+
+
+def as_pool(log_probs: Any) -> Tensor:
+    pool = as_tensor(log_probs, "log_probs")
+    if pool.ndim != 3 or 0 in pool.shape[1:]:
+        raise ValueError(
+            f"log_probs must have shape [N, K, C] (pool, posterior samples, classes), not {list(pool.shape)}"
+        )
+    return pool
+
+
+def float64_empty(like: Tensor, *shape: int) -> Tensor:
+    return torch.empty(shape, dtype=torch.float64, device=float64_device(like.device))
+
+
+def checked_blocks(pool: Tensor, values: int | None = None) -> Iterator[tuple[slice, Tensor, Tensor]]:
+    """Yield (rows, log_probs, probs). The two are scratch space, overwritten by the next block."""
+    step = max(1, min(len(pool), (values or block_values(pool)) // math.prod(pool.shape[1:])))
+    scratch = float64_empty(pool, 2, step, *pool.shape[1:])
+    for start in range(0, len(pool), step):
+        block = pool[start : start + step].to(scratch.device)
+        logs, probs = scratch[:, : len(block)]
+        torch.exp(logs.copy_(block).clamp_(min=LOG_ZERO), out=probs)
+        errors = probs.sum(2).sub_(1).abs_()
+        if not errors.max() <= tolerance(pool.dtype):
+            row, sample = (~(errors <= tolerance(pool.dtype))).nonzero()[0].tolist()
+            raise _not_log_probs(f"log_probs[{start + row}, {sample}]", block[row, sample])
+        yield slice(start, start + len(block)), logs, probs
+
+
+def _not_log_probs(where: str, row: Tensor) -> ValueError:
+    values = row.double()
+    if values.isnan().any():
+        return ValueError(f"{where} holds NaN")
+    if values.min() >= 0 and abs(values.sum() - 1) <= tolerance(row.dtype):
+        return ValueError(f"{where} holds probabilities, not their logarithms: pass probs.log()")
+    return ValueError(
+        f"the exponentials of {where} sum to {values.exp().sum():.6g}, not 1. For raw logits, pass "
+        "logits.log_softmax(-1); and check that the classes are the last axis"
+    )
+
+
+def mean_entropy(logs: Tensor, probs: Tensor) -> Tensor:
+    """Return each point's entropy, averaged over the posterior samples. Overwrites `logs`."""
+    return logs.mul_(probs).sum((1, 2)).div_(-logs.shape[1])

@@ -1,0 +1,96 @@
+"""Uncertainty scores, in nats. Each works in blocks and returns float64, without gradients."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.special import entr
+
+from nbutils._core.checks import axis_of
+from nbutils._core.values import as_tensor, block_slices
+from nbutils.active._pool import (
+    LOG_ZERO,
+    as_pool,
+    block_values,
+    checked_blocks,
+    float64_empty,
+    mean_entropy,
+    tolerance,
+)
+
+
+def _reduced(x: Tensor, dim: int, keepdim: bool, reduce: Callable[[Tensor, int], Tensor]) -> Tensor:
+    """Apply `reduce`, which may overwrite its block and must keep `dim`, to float64 blocks."""
+    dim = axis_of(x.shape, dim, "dim")
+    if not x.shape[dim]:
+        raise ValueError(f"there is nothing along dim={dim} of shape {list(x.shape)}")
+    result = float64_empty(x, *x.shape[:dim], 1, *x.shape[dim + 1 :])
+    for box in block_slices(x.shape, block_values(x), whole=dim):
+        result[box] = reduce(x[box].to(result.device).to(torch.float64, copy=True), dim)
+    return result if keepdim else result.squeeze(dim)
+
+
+def logit_mean(log_probs: Any, dim: int, keepdim: bool = False) -> Tensor:
+    """Return the log of the mean of the probabilities along `dim`, without leaving log space."""
+
+    def reduce(block: Tensor, dim: int) -> Tensor:
+        return block.logsumexp(dim, keepdim=True) - math.log(block.shape[dim])
+
+    return _reduced(as_tensor(log_probs, "log_probs"), dim, keepdim, reduce)
+
+
+def entropy(log_probs: Any, dim: int = -1, keepdim: bool = False) -> Tensor:
+    """Return −Σ p log p along `dim`, with 0 · log 0 = 0."""
+
+    def reduce(block: Tensor, dim: int) -> Tensor:
+        return 0 - block.clamp_(min=LOG_ZERO).mul_(block.exp()).sum(dim, keepdim=True)
+
+    return _reduced(as_tensor(log_probs, "log_probs"), dim, keepdim, reduce)
+
+
+def mutual_information(log_probs: Any) -> Tensor:
+    """Return BALD for each point of an `[N, K, C]` pool: the entropy of the mean less the mean entropy.
+
+    >>> mutual_information(torch.eye(2)[None].log())
+    tensor([0.6931], dtype=torch.float64)
+    """
+    pool = as_pool(log_probs)
+    scores = float64_empty(pool, len(pool))
+    for rows, logs, probs in checked_blocks(pool):
+        mean = probs.mean(1).clamp_(min=1e-300)  # a plain logarithm is several times quicker than entr
+        scores[rows] = -mean.mul_(mean.log()).sum(1) - mean_entropy(logs, probs)
+    return scores.masked_fill_(scores < 1e-290, 0)
+
+
+def mean_stddev(log_probs: Any) -> Tensor:
+    """Return, for each point of an `[N, K, C]` pool, the sample std over K averaged over the classes."""
+    pool = as_pool(log_probs)
+    if pool.shape[1] < 2:
+        raise ValueError("a sample std needs at least two posterior samples, but log_probs has K = 1")
+    scores = float64_empty(pool, len(pool))
+    for rows, _, probs in checked_blocks(pool):
+        squares = probs.sub_(probs.mean(1, keepdim=True)).square_().sum(1)
+        scores[rows] = squares.div_(pool.shape[1] - 1).sqrt_().mean(1)
+    return scores
+
+
+def batch_jsd(batch_p: Any, q: Any) -> Tensor:
+    """Return the Jensen–Shannon divergence of each row of probabilities `[B, C]` from `q` `[C]`."""
+    batch_p, q = as_tensor(batch_p, "batch_p"), as_tensor(q, "q")
+    if batch_p.ndim != 2 or q.shape not in (batch_p.shape[1:], (1, batch_p.shape[1])):
+        raise ValueError(f"batch_p must be [B, C] and q [C], not {list(batch_p.shape)} and {list(q.shape)}")
+    other = float64_empty(batch_p, 1, batch_p.shape[1]).copy_(q)
+    _require_probabilities(other, q.dtype, "q")
+
+    def reduce(p: Tensor, _dim: int) -> Tensor:
+        _require_probabilities(p, batch_p.dtype, "each row of batch_p")
+        return (entr((p + other) / 2) - (entr(p) + entr(other)) / 2).sum(1, keepdim=True)
+
+    return _reduced(batch_p, 1, False, reduce).clamp_(0, math.log(2))
+
+
+def _require_probabilities(rows: Tensor, dtype: torch.dtype, name: str) -> None:
+    if not (rows.min() >= 0 and (rows.sum(1) - 1).abs().max() <= tolerance(dtype)):
+        raise ValueError(f"{name} must be probabilities that sum to 1, not counts, logits or logarithms")

@@ -1,0 +1,93 @@
+import math
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from scipy import special, stats
+from scipy.spatial.distance import jensenshannon
+
+from nbutils.active import (
+    _pool,
+    _scores,
+    batch_jsd,
+    batchbald,
+    entropy,
+    logit_mean,
+    mean_stddev,
+    mutual_information,
+)
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+def device(request):
+    return request.param
+
+
+@given(
+    shape=st.tuples(st.integers(0, 9), st.integers(2, 5), st.integers(1, 6)),
+    sharpness=st.sampled_from([0, 1, 30, 1000]),
+    dtype=st.sampled_from([torch.float64, torch.float32, torch.half, torch.bfloat16]),
+    block=st.integers(1, 100),
+    dim=st.integers(-3, 2),
+)
+def test_against_the_definitions_in_any_block_size(device, monkeypatch, shape, sharpness, dtype, block, dim):
+    for module in (_pool, _scores):
+        monkeypatch.setattr(module, "block_values", lambda _: block)
+    logits = torch.randn(shape, generator=torch.Generator().manual_seed(block)).double() * sharpness
+    logits[::2, :, 1:2] = -math.inf
+    x = logits.log_softmax(2).to(device, dtype).requires_grad_()
+    before, logs = x.detach().clone(), x.detach().cpu().double().numpy()
+    p = np.exp(logs)
+    bald = special.entr(p.mean(1)).sum(1) - special.entr(p).sum(2).mean(1)
+    pairs = [(mutual_information(x), bald), (mean_stddev(x), p.std(1, ddof=1).mean(1))]
+    if shape[dim]:
+        pairs.append((entropy(x, dim), special.entr(p).sum(dim)))
+        pairs.append(
+            (logit_mean(x, dim, True), special.logsumexp(logs, dim, keepdims=True) - np.log(shape[dim]))
+        )
+    for found, expected in pairs:
+        assert found.dtype == torch.float64 and found.shape == expected.shape and not found.requires_grad
+        np.testing.assert_allclose(found.cpu(), expected, rtol=1e-12, atol=1e-13)
+    assert (pairs[0][0] >= 0).all() and torch.equal(x, before)
+
+
+def test_known_values():
+    assert mutual_information(torch.eye(2)[None].log()).item() == pytest.approx(math.log(2), abs=1e-15)
+    assert mutual_information(torch.eye(2)[None, [0, 0]].log()).item() == 0
+    assert entropy(np.log([0.5, 0.25, 0.25])).item() == pytest.approx(stats.entropy([2, 1, 1]))
+
+
+def test_jensen_shannon(device):
+    p, q = torch.rand(50, 4).double().softmax(1), torch.tensor([0, 0.5, 0.5, 0]).double()
+    p[:3] = torch.tensor([[1, 0, 0, 0], [0, 0.5, 0.5, 0], [5e-324, 1, 0, 0]], dtype=torch.float64)
+    found = batch_jsd(p.to(device), q).cpu()
+    np.testing.assert_allclose(found[3:], [jensenshannon(row, q) ** 2 for row in p[3:]], atol=1e-15)
+    assert found[:3].tolist() == pytest.approx([math.log(2), 0, jensenshannon([0, 1, 0, 0], q) ** 2])
+    with pytest.raises(ValueError, match="q must be probabilities"):
+        batch_jsd(p, q * 10)
+    with pytest.raises(ValueError, match="batch_p must be probabilities"):
+        batch_jsd(p.log(), q)
+
+
+@pytest.mark.parametrize("score", [mutual_information, mean_stddev, lambda x: batchbald(x, 1)])
+def test_what_is_not_log_probabilities_is_named(score):
+    logits = torch.randn(30_000, 3, 4)
+    spoilt = logits.log_softmax(2)
+    spoilt[29_000, 2, 1] = math.nan
+    for wrong, words in [
+        (logits, "raw logits"),
+        (logits.softmax(2), "holds probabilities"),
+        (logits.log_softmax(1), "last axis"),
+        (spoilt, r"log_probs\[29000, 2\] holds NaN"),
+        (logits[0], r"\[N, K, C\]"),
+    ]:
+        with pytest.raises(ValueError, match=words):
+            score(wrong)
+
+
+@pytest.mark.parametrize("dtype", [torch.half, torch.bfloat16])
+@pytest.mark.parametrize("classes", [3, 1000, 50_257])
+def test_rounding_alone_is_never_refused(dtype, classes):
+    assert mutual_information(torch.zeros(1, 2, classes).log_softmax(2).to(dtype)) < 1e-12

@@ -1,0 +1,152 @@
+import logging
+import weakref
+from collections import UserDict, namedtuple
+
+import numpy as np
+import pytest
+import torch
+from support import MiB
+
+from nbutils.memory import available_memory, find_batch_size, is_oom, map_batches, probe_memory, run_capped
+
+
+class FailsAbove:
+    """A row-wise function that has a real OOM on large batches, with a tensor alive in its frame."""
+
+    def __init__(self, most):
+        self.most, self.sizes, self.done, self._held = most, [], [], lambda: None
+
+    def __call__(self, batch):
+        assert self._held() is None, "the failed try's tensor is still alive"
+        size = batch if isinstance(batch, int) else len(batch)
+        self.sizes.append(size)
+        activation = torch.ones(3)
+        self._held = weakref.ref(activation)
+        if size > self.most:
+            torch.empty(2**50)
+        self.done += [] if isinstance(batch, int) else batch.tolist()
+        return batch * 2
+
+
+@pytest.mark.parametrize(
+    ("most", "low", "high"), [(4, 1, 100), (1, 1, 9), (37, 5, 38), (99, 1, 13), (7, 7, 7)]
+)
+def test_find_batch_size_is_exact_and_ran_its_answer(most, low, high):
+    step = FailsAbove(most)
+    assert find_batch_size(step, min_size=low, max_size=high) == min(most, high)
+    assert min(most, high) in step.sizes and low <= min(step.sizes) <= max(step.sizes) <= high
+
+
+@pytest.mark.parametrize(
+    "search", [lambda f: find_batch_size(f, max_size=9), lambda f: map_batches(f, torch.ones(9))]
+)
+def test_the_smallest_failure_is_explained_and_other_errors_pass(search):
+    step = FailsAbove(0)
+    with pytest.raises(torch.OutOfMemoryError, match="even the smallest batch, of 1") as caught:
+        search(step)
+    assert is_oom(caught.value.__cause__) and step._held() is None
+    calls = []
+    with pytest.raises(RuntimeError, match="must match the size"):
+        search(lambda batch: calls.append(1) or torch.ones(2) + torch.ones(3))
+    assert calls == [1]
+
+
+@pytest.mark.linux
+@pytest.mark.parametrize(("fixed", "expected"), [(0, 12), (72, 3)])
+def test_sizes_predicted_to_pass_the_budget_are_never_tried(fixed, expected):
+    sizes = []
+
+    def step(size):
+        sizes.append(size)
+        torch.ones((fixed + 8 * size) * MiB, dtype=torch.uint8)
+
+    def search():
+        return find_batch_size(step, max_size=10**6, budget="100MiB"), max(sizes)
+
+    assert run_capped(search, limit="512MiB").value == (expected, expected)
+
+
+@pytest.mark.linux
+def test_a_budget_below_the_smallest_batch():
+    with pytest.raises(torch.OutOfMemoryError, match="and the budget is 1 MiB"):
+        find_batch_size(lambda size: torch.ones(size, 16 * MiB), max_size=4, budget="1MiB")
+
+
+@pytest.mark.parametrize("batch_size", [None, 1, 16, 1000])
+def test_map_batches_resumes_and_does_each_row_once(caplog, batch_size):
+    fn, x = FailsAbove(5), torch.arange(53)
+    with caplog.at_level(logging.INFO, "nbutils.memory"):
+        assert torch.equal(map_batches(fn, x, batch_size=batch_size), x * 2)
+    assert fn.done == x.tolist()
+    assert caplog.text.count("out of memory") == sum(size > 5 for size in fn.sizes)
+
+
+@pytest.mark.parametrize("rows", [0, 1, 11])
+def test_structures_in_and_out(rows):
+    Pair, layer = namedtuple("Pair", "y none"), torch.nn.Linear(3, 2)
+
+    def fn(batch):
+        x, (offset, scale) = batch["x"], batch["more"]
+        lengths = np.array([len(name) for name in batch["names"]], int)
+        return {"pair": Pair(layer(x) * scale, None), "list": [offset + lengths]}
+
+    inputs = UserDict(
+        x=torch.randn(rows, 3), more=(np.arange(rows), 2.0), names=["a" * n for n in range(rows)]
+    )
+    found = map_batches(fn, inputs, batch_size=4)
+    torch.testing.assert_close(found, fn(inputs))
+    assert type(found["pair"]) is Pair and not found["pair"].y.requires_grad
+
+
+@pytest.mark.parametrize(
+    ("fn", "inputs", "words"),
+    [
+        (torch.sum, torch.ones(5), "a row for each"),
+        (lambda x: x[:, None] * x, torch.ones(5), "rows changed"),
+        (lambda x: x[0], (torch.ones(5), torch.ones(4)), "share their first dimension"),
+        (lambda x: None, torch.ones(5), "must return a tensor"),
+        (abs, "text", "inputs must be a tensor"),
+        (lambda x: x[:, None].expand(-1, 2**40), torch.ones(5), "the whole output would take 20 TiB"),
+    ],
+)
+def test_what_cannot_be_mapped_is_named(fn, inputs, words):
+    with pytest.raises((ValueError, TypeError, torch.OutOfMemoryError), match=words):
+        map_batches(fn, inputs, batch_size=3)
+
+
+@pytest.mark.linux
+@pytest.mark.parametrize("options", [{}, {"budget": "40MiB"}, {"batch_size": 300}])
+def test_a_real_job_finishes_while_memory_shrinks(options):
+    def job():
+        ballast = []
+
+        def fn(x):
+            if x[0] >= 150 and not ballast:
+                ballast.append(torch.ones(available_memory() - 24 * MiB, dtype=torch.uint8))
+            return x[:, None].repeat(1, MiB // 4).amax(1)
+
+        return map_batches(fn, torch.arange(300.0), **options).tolist()
+
+    assert run_capped(job, limit="128MiB").value == list(range(300))
+
+
+@pytest.mark.parametrize(
+    "device", [pytest.param("cpu", marks=pytest.mark.linux), pytest.param("cuda", marks=pytest.mark.cuda)]
+)
+def test_what_the_probe_finds_can_be_used(device):
+    def probe():
+        return len(torch.ones(probe_memory(device) - 2 * MiB, dtype=torch.uint8, device=device))
+
+    assert 170 * MiB < run_capped(probe, limit="200MiB", device=device).value <= 200 * MiB
+
+
+def test_the_probe_is_not_fooled_by_overcommit():
+    assert 0 < probe_memory("cpu") <= 1.05 * available_memory("cpu")
+
+
+@pytest.mark.cuda
+def test_batch_size_on_a_capped_gpu():
+    def search():
+        return find_batch_size(lambda n: torch.ones(n, 2 * MiB, device="cuda"), max_size=99, budget="100MiB")
+
+    assert run_capped(search, limit="256MiB", device="cuda").value == 12
