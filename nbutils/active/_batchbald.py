@@ -100,7 +100,7 @@ def _best(gains: Tensor, offset: int, group: Group) -> tuple[int, float]:
 
 
 def _values_per_block(pool: Tensor, num_picks: int, num_samples: int, budget: int) -> int:
-    """Return the block size that the budget leaves, once the outcomes of the picked labels have their room."""
+    """Return the block size that the budget leaves, once the outcomes of the labels have their room."""
     _, samples, classes = pool.shape
     outcomes = min(num_samples, classes ** min(max(0, num_picks - 1), num_samples.bit_length()))
     for_outcomes, smallest_block = 8 * outcomes * (3 * samples + 12), 8 * 6 * samples * classes

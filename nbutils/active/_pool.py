@@ -10,9 +10,6 @@ from torch import Tensor
 from nbutils._core.devices import float64_device
 from nbutils._core.values import as_tensor
 
-# Stands in for -inf, so that 0 · log 0 comes out as 0.
-LOG_ZERO = -1e300
-
 
 def block_values(x: Tensor) -> int:
     """On the CPU, two float64 blocks should stay in the cache."""
@@ -44,7 +41,7 @@ def checked_blocks(pool: Tensor, values: int | None = None) -> Iterator[tuple[sl
     for start in range(0, len(pool), step):
         block = pool[start : start + step].to(scratch.device)
         logs, probs = scratch[:, : len(block)]
-        torch.exp(logs.copy_(block).clamp_(min=LOG_ZERO), out=probs)
+        torch.exp(logs.copy_(block), out=probs)
         errors = probs.sum(2).sub_(1).abs_()
         if not errors.max() <= tolerance(pool.dtype):
             row, sample = (~(errors <= tolerance(pool.dtype))).nonzero()[0].tolist()
@@ -66,4 +63,5 @@ def _not_log_probs(where: str, row: Tensor) -> ValueError:
 
 def mean_entropy(logs: Tensor, probs: Tensor) -> Tensor:
     """Return each point's entropy, averaged over the posterior samples. Overwrites `logs`."""
-    return logs.mul_(probs).sum((1, 2)).div_(-logs.shape[1])
+    # The only NaN left after the check is 0 · log 0.
+    return logs.mul_(probs).flatten(1).nansum(1).div_(-logs.shape[1])

@@ -11,7 +11,6 @@ from torch.special import entr
 from nbutils._core.checks import axis_of
 from nbutils._core.values import as_tensor, block_slices
 from nbutils.active._pool import (
-    LOG_ZERO,
     as_pool,
     block_values,
     checked_blocks,
@@ -45,7 +44,8 @@ def entropy(log_probs: Any, dim: int = -1, keepdim: bool = False) -> Tensor:
     """Return −Σ p log p along `dim`, with 0 · log 0 = 0."""
 
     def reduce(block: Tensor, dim: int) -> Tensor:
-        return 0 - block.clamp_(min=LOG_ZERO).mul_(block.exp()).sum(dim, keepdim=True)
+        # A finite stand-in for -inf makes 0 · log 0 come out as 0.
+        return 0 - block.clamp_(min=-1e300).mul_(block.exp()).sum(dim, keepdim=True)
 
     return _reduced(as_tensor(log_probs, "log_probs"), dim, keepdim, reduce)
 

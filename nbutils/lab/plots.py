@@ -22,15 +22,24 @@ GREY, BLACK = "#808080", "#222222"
 
 # Red is the code that fails and blue is the fix, in every notebook.
 _METHODS = {
-    RED: ["keep everything", "SummaryWriter"],
-    BLUE: ["streaming merge", "exact_quantile", "add_histogram", "BoundedLog"],
-    ORANGE: ["two passes", "subsample", "probability p"],
-    PURPLE: ["float32 sums", "every n-th batch"],
+    RED: ["keep everything", "SummaryWriter", "fixed batch size", "whole tensor", "leaking"],
+    BLUE: [
+        "streaming merge",
+        "exact_quantile",
+        "add_histogram",
+        "BoundedLog",
+        "map_batches",
+        "BatchBALD",
+        "fixed",
+        "nbutils",
+    ],
+    ORANGE: ["two passes", "subsample", "probability p", "BALD", "inference"],
+    PURPLE: ["float32 sums", "every n-th batch", "mean std", "training"],
     GREEN: ["QuantileSketch", "DiskLog", "Balanced"],
-    SKY: ["function per field"],
+    SKY: ["function per field", "map_batches, no size given", "in blocks"],
     BROWN: ["non-uniform"],
     PINK: ["flags per field", "until full"],
-    GREY: ["store nothing"],
+    GREY: ["store nothing", "random"],
     BLACK: ["float64", "full log"],
 }
 _COLOURS = {method: colour for colour, methods in _METHODS.items() for method in methods}

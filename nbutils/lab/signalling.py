@@ -51,7 +51,8 @@ class _Agents(nn.Module):
         """Return each message, its length with the end symbol, its log-probability and its entropy."""
         state = self.sender_eye(pictures)
         symbol = state.new_zeros(len(state), dtype=torch.int64)
-        speaking, steps = torch.ones_like(symbol), []
+        speaking = torch.ones_like(symbol)
+        steps: list[tuple[Tensor, ...]] = []
         while len(steps) < MAX_LENGTH and speaking.any():
             state = self.speaker(self.said(symbol), state)
             choice = torch.distributions.Categorical(logits=self.next_symbol(state), validate_args=False)

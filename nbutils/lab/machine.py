@@ -1,0 +1,9 @@
+"""Each limit on this process's memory, on its own."""
+
+from nbutils.memory._limits import cgroup_limits, resource_limits
+
+
+def room_under_each_limit() -> dict[str, int | None]:
+    """Return the bytes that the cgroup and the resource limits leave; None where there is no limit."""
+    kinds = {"the cgroup allows": cgroup_limits(), "the rlimits allow": resource_limits()}
+    return {kind: min((limit.available for limit in limits), default=None) for kind, limits in kinds.items()}
