@@ -10,7 +10,7 @@ from nbutils._core.checks import whole_number
 from nbutils._core.devices import Device, resolve_device
 from nbutils._core.sizes import Size, format_size, positive_size
 from nbutils.memory._errors import should_reduce_batch_size
-from nbutils.memory._info import available_memory, release
+from nbutils.memory._info import release, usable_memory
 from nbutils.memory._tracking import track_memory
 
 _SHARE_OF_AVAILABLE = 0.8
@@ -25,7 +25,7 @@ class Growth:
         self._budget = None if budget is None else positive_size(budget, "budget")
 
     def budget(self) -> int:
-        return self._budget or int(_SHARE_OF_AVAILABLE * available_memory(self.device))
+        return self._budget or int(_SHARE_OF_AVAILABLE * usable_memory(self.device))
 
     def largest_that_fits(self) -> int:
         budget = self.budget()
@@ -35,7 +35,7 @@ class Growth:
         smaller = max((other for other in self.peaks if other <= size // 2), default=min(self.peaks))
         if smaller == size:
             # One point cannot tell a fixed cost from a cost per row. One more row will, if it cannot kill us.
-            safe = peak <= budget and peak * (size + 1) <= size * available_memory(self.device)
+            safe = peak <= budget and peak * (size + 1) <= size * usable_memory(self.device)
             return max(size + safe, size * budget // max(1, peak))
         per_row = (peak - self.peaks[smaller]) / (size - smaller)
         return size + int((budget - peak) / per_row) if per_row > 0 else sys.maxsize

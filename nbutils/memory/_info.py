@@ -11,7 +11,7 @@ from nbutils._core.devices import Device, resolve_device
 from nbutils._core.sizes import format_size
 from nbutils.memory._errors import is_oom, linked_errors
 from nbutils.memory._limits import host_limits
-from nbutils.memory._process import trim_heap
+from nbutils.memory._process import free_heap, trim_heap
 
 _PROBE_STEP = 2**16
 
@@ -74,6 +74,12 @@ def _gpu_info(device: torch.device) -> MemoryInfo:
 def available_memory(device: Device = None) -> int:
     """Return the bytes that this process can still use on a device. Page cache counts as available."""
     return memory_info(device).available
+
+
+def usable_memory(device: Device) -> int:
+    """Return what is available, plus the freed heap that a resource limit still counts as used."""
+    info = memory_info(device)
+    return min(info.total, info.available + (free_heap() if info.limited_by.startswith("RLIMIT") else 0))
 
 
 def probe_memory(device: Device = None) -> int:

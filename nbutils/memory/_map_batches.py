@@ -53,7 +53,7 @@ def map_batches(
     ceiling = total if batch_size is None else whole_number(batch_size, "batch_size")
     measuring = batch_size is None or budget is not None
     size, done, result = 1 if measuring else ceiling, 0, None
-    with torch.no_grad(), progress_bar(total, progress, "rows") as advance:
+    with torch.no_grad(), progress_bar(total, progress, "rows") as advance, contextlib.ExitStack() as undo:
         if not total:
             return fn(inputs)
         while done < total:
@@ -71,6 +71,8 @@ def map_batches(
                 if not should_reduce_batch_size(error):
                     raise
                 release(error)
+                if _bypassed_onednn(error, undo):
+                    continue
                 if count == 1:
                     raise smallest_failed(1, error) from error
                 size = ceiling = count // 2
@@ -84,6 +86,16 @@ def map_batches(
                 wanted = min(2 * size, ceiling) if seconds < _LONG_ENOUGH_SECONDS else size
                 size = _next_size(growth, size, wanted, done)
     return result
+
+
+def _bypassed_onednn(error: Exception, undo: contextlib.ExitStack) -> bool:
+    """Once oneDNN has been refused memory for its code, it fails in that thread for good, at any size."""
+    if "could not create a primitive" not in str(error) or not torch.backends.mkldnn.enabled:
+        return False
+    _logger.warning("oneDNN ran out of memory and cannot recover: going on without it")
+    undo.callback(setattr, torch.backends.mkldnn, "enabled", True)
+    torch.backends.mkldnn.enabled = False  # type: ignore[assignment]
+    return True
 
 
 def _next_size(growth: Growth, size: int, wanted: int, row: int) -> int:

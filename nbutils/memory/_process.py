@@ -47,3 +47,16 @@ def trim_heap() -> None:
     if sys.platform == "linux":
         with contextlib.suppress(AttributeError):  # musl has no malloc_trim
             ctypes.CDLL(None).malloc_trim(0)
+
+
+class _HeapInfo(ctypes.Structure):
+    _fields_ = (("before", ctypes.c_size_t * 8), ("free", ctypes.c_size_t), ("after", ctypes.c_size_t))
+
+
+def free_heap() -> int:
+    """Return the bytes that glibc holds for reuse; 0 where it does not say."""
+    mallinfo = getattr(ctypes.CDLL(None), "mallinfo2", None) if sys.platform == "linux" else None
+    if mallinfo is None:
+        return 0
+    mallinfo.restype = _HeapInfo
+    return int(mallinfo().free)

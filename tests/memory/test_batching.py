@@ -1,4 +1,6 @@
+import contextlib
 import logging
+import mmap
 import weakref
 from collections import UserDict, namedtuple
 
@@ -138,6 +140,27 @@ def test_what_the_probe_finds_can_be_used(device):
         return len(torch.ones(probe_memory(device) - 2 * MiB, dtype=torch.uint8, device=device))
 
     assert 170 * MiB < run_capped(probe, limit="200MiB", device=device).value <= 200 * MiB
+
+
+@pytest.mark.linux
+def test_a_job_outlives_a_convolution_library_that_stays_broken():
+    def job():
+        layer, x, hoard = torch.nn.Conv2d(16, 16, 3), torch.ones(9, 16, 8, 8), []
+        holes = [torch.ones(2**14) for _ in range(300)]
+
+        def fn(batch):
+            with contextlib.suppress(OSError, MemoryError):
+                while len(batch) == 9:  # the heap keeps room for tensors, but there is none for code
+                    hoard.append(mmap.mmap(-1, 2**16, mmap.MAP_PRIVATE))
+            try:
+                del holes[::2]
+                return layer(batch)
+            finally:
+                hoard.clear()
+
+        return map_batches(fn, x, batch_size=9).shape, torch.backends.mkldnn.enabled
+
+    assert run_capped(job, limit="64MiB").value == ((9, 16, 6, 6), True)
 
 
 def test_the_probe_is_not_fooled_by_overcommit():
