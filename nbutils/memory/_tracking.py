@@ -48,7 +48,7 @@ class MemoryUsage:
             for other in _open:
                 other._sample()
             self._counter_was_reset = _reset_counter(device)
-            self._baseline, _ = _read_counter(device)
+            self._baseline, _ = read_counter(device)
             self._start = time.perf_counter()
             _open.append(self)
 
@@ -67,7 +67,7 @@ class MemoryUsage:
         with _lock:
             if self not in _open:
                 return
-            now, highest = _read_counter(self.device)
+            now, highest = read_counter(self.device)
             self._peak = max(self._peak, (highest if self._counter_was_reset else now) - self._baseline)
             self.seconds = time.perf_counter() - self._start
             self._timeline.add(self.seconds, now - self._baseline)
@@ -98,7 +98,8 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_forget_parent)
 
 
-def _read_counter(device: torch.device) -> tuple[int, int]:
+def read_counter(device: torch.device) -> tuple[int, int]:
+    """Return the bytes in use, and their high-water mark."""
     if device.type == "cpu":
         return resident_and_peak()
     if device.type == "mps":

@@ -1,8 +1,10 @@
 """The private folder through which the caller and the worker talk. Files outlive a killed worker."""
 
+import importlib
 import pickle
 from dataclasses import dataclass
 from pathlib import Path
+from types import ModuleType
 from typing import Any, Literal
 
 Message = Literal["settings", "call", "started", "finished", "value"]
@@ -46,9 +48,16 @@ class Job:
     def send(self, message: Message, value: Any) -> None:
         import cloudpickle
 
+        class Pickler(cloudpickle.Pickler):
+            def reducer_override(self, obj: Any) -> Any:
+                # torch.backends.cudnn and its like are modules of their own class, which cloudpickle refuses.
+                if issubclass(type(obj), ModuleType) and obj.__name__.startswith("torch."):
+                    return importlib.import_module, (obj.__name__,)
+                return super().reducer_override(obj)
+
         partial = self.folder / f"{message}.partial"
         with partial.open("wb") as file:
-            cloudpickle.dump(value, file)
+            Pickler(file).dump(value)
         partial.replace(self.folder / message)
 
     def has(self, message: Message) -> bool:

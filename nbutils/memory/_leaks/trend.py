@@ -1,0 +1,163 @@
+"""From a few looks at the program to a forecast: what grows, how fast, and when it will be too much."""
+
+import statistics
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import combinations, pairwise
+from typing import NamedTuple
+
+from nbutils._core.sizes import MiB
+from nbutils.memory._leaks.forecast import UNATTRIBUTED, Culprit, Forecast
+from nbutils.memory._leaks.source import Line, find_line
+from nbutils.memory._leaks.walk import Held, Holder, Walk
+
+FEWEST_LOOKS = 3
+# Bytes a step. Less is a history of numbers, which a loop can keep for days.
+_HOLDER_FLOOR = 4096
+_UNATTRIBUTED_FLOOR = MiB // 4
+
+
+class Reading(NamedTuple):
+    """A device's memory in bytes above the first step, and how far above that it may go."""
+
+    used: int
+    peak: int
+    limit: int
+
+
+@dataclass
+class Look:
+    step: int
+    walk: Walk
+    readings: dict[str, Reading]
+
+
+def forecast(looks: Sequence[Look], steps: int) -> Forecast:
+    """Return the forecast for the device that runs out first; the last one read, if none does."""
+    if len(looks) < FEWEST_LOOKS:
+        return Forecast(steps=steps, conclusive=False)
+    forecasts = [_for_device(looks, device, steps) for device in reversed(looks[-1].readings)]
+    return min(forecasts, key=lambda forecast: (not forecast.leaking, forecast.failing_step or 0))
+
+
+def _for_device(looks: Sequence[Look], device: str, steps: int) -> Forecast:
+    looks = [look for look in looks if device in look.readings]
+    at, now = [look.step for look in looks], looks[-1].readings[device]
+    culprits, filling, churn = [], 0.0, 0.0
+    growing = list(_growing_holders(looks, device))
+    resizing = sum(not multiplies for _, _, _, multiplies in growing)
+    for holder, history, rate, multiplies in growing:
+        line = _line_of(holder, looks[-1].walk)
+        room = looks[-1].walk.room_left.get(holder)
+        if room is not None and room * history[-1].total < now.limit - now.peak:
+            filling += rate
+        # One tensor that gets larger may just be a longer batch, unless it is built from its old self.
+        elif multiplies or (line and line.stores and (line.joins or resizing == 1)):
+            kind = _kind_of(history)
+            if rate >= _HOLDER_FLOOR or kind == "graph":
+                file, number = line[:2] if line else _loop_line(looks[-1].walk)
+                culprits.append(Culprit(holder.name, file, number, round(rate), kind))
+        else:
+            churn += history[-1].total - history[0].total
+    churn = max(churn, _churn(looks, device))
+
+    used = [look.readings[device].used for look in looks]
+    attributed = sum(culprit.bytes_per_step for culprit in culprits)
+    rest = _steady_rate(at, used) - attributed - filling
+    floor = max(_UNATTRIBUTED_FLOOR, 0.05 * attributed)
+    # Batches of new shapes grow the heap and the kernel caches for a while, by many times their own size.
+    unexplained = rest >= (max(floor, MiB, 2 * churn) if churn > _HOLDER_FLOOR else floor)
+    if unexplained:
+        culprits.append(Culprit(UNATTRIBUTED, *_loop_line(looks[-1].walk), round(rest), "other"))
+    # By name first: holes in the heap are a side effect of the holder that causes them.
+    culprits.sort(key=lambda culprit: (culprit.holder == UNATTRIBUTED, -culprit.bytes_per_step))
+    rate = sum(culprit.bytes_per_step for culprit in culprits)
+    # The high-water mark includes a step's own working memory, if it is this loop that has been raising it.
+    rising = now.peak > looks[len(looks) // 2 - 1].readings[device].peak
+    reached = now.peak if rising else now.used
+    return Forecast(
+        leaking=bool(culprits),
+        bytes_per_step=rate,
+        failing_step=at[-1] + max(0, now.limit - reached) // rate + 1 if culprits else None,
+        culprits=culprits,
+        steps=steps,
+        limit=now.limit,
+        device=device,
+        timeline=list(zip(at, used, strict=True)),
+        conclusive=bool(culprits) or (rest < floor and looks[-1].walk.complete),
+    )
+
+
+def _growing_holders(looks: Sequence[Look], device: str) -> Iterator[tuple[Holder, list[Held], float, bool]]:
+    """Yield (holder, what it held at each look, bytes a step, whether it gains objects)."""
+    for holder, where in looks[-1].walk.held:
+        if where != device:
+            continue
+        history = [look.walk.held.get((holder, device)) or Held() for look in looks]
+        if rate := _holder_rate([look.step for look in looks], [held.total for held in history]):
+            counts = [(look.walk.held.get((holder, "cpu")) or Held()).objects for look in looks]
+            yield holder, history, rate, counts[-1] > counts[len(counts) // 2 - 1]
+
+
+def _holder_rate(steps: list[int], sizes: list[float]) -> float:
+    """Return the growth since the holder last shrank, or 0 if that was recent or the growth has stopped."""
+    start = max(
+        (index for index in range(1, len(sizes)) if sizes[index] < 0.98 * sizes[index - 1]), default=0
+    )
+    rises = [index for index in range(start + 1, len(sizes)) if sizes[index] > sizes[index - 1]]
+    if start > len(sizes) // 2 or len(rises) < min(3, max(2, len(sizes) - 1)):
+        return 0
+    # A holder that is filled every few steps has pauses. A longer pause than any before is the end.
+    if len(sizes) - rises[-1] > max(later - earlier for earlier, later in pairwise(rises)):
+        return 0
+    return (sizes[rises[-1]] - sizes[rises[0]]) / (steps[rises[-1]] - steps[rises[0]])
+
+
+def _steady_rate(steps: list[int], sizes: list[int]) -> float:
+    """Return the slope of the process's memory if all parts of the study agree on it, else 0."""
+    points = list(zip(steps, sizes, strict=True))[1:]
+    if len(points) < 5:
+        return 0
+
+    def slope(part: Sequence[tuple[int, int]]) -> float:  # Theil and Sen's, which ignores a stray point
+        return statistics.median((b[1] - a[1]) / (b[0] - a[0]) for a, b in combinations(part, 2))
+
+    overall, third = slope(points), len(points) // 3 + 1
+    parts = points[:third], points[len(points) // 2 - 1 :][:third], points[-third:], points[-3:]
+    return overall if min(map(slope, parts)) > overall / 4 else 0
+
+
+def _churn(looks: Sequence[Look], device: str) -> float:
+    """Return the most that any holder has shrunk between looks: a measure of how much the batches vary."""
+    drops = (
+        held.total - later.walk.held[key].total
+        for earlier, later in pairwise(looks)
+        for key, held in earlier.walk.held.items()
+        if key[1] == device and key in later.walk.held
+    )
+    return max(drops, default=0)
+
+
+def _kind_of(history: list[Held]) -> str:
+    growth: dict[str, float] = defaultdict(float)
+    for kind, size in history[-1].by_kind.items():
+        growth[kind] = size - history[len(history) // 2 - 1].by_kind.get(kind, 0)
+    # A graph is worth naming even beside larger outputs, since detaching is so cheap a fix.
+    growth["graph"] *= 4
+    return max(growth, key=growth.__getitem__)
+
+
+def _line_of(holder: Holder, walk: Walk) -> Line | None:
+    owners, owner = [], holder.parent
+    while owner is not None:
+        owners += owner.codes
+        owner = owner.parent
+    return find_line(
+        holder.words,
+        [*((code, 0) for code in owners), *walk.running, *((code, 0) for code in walk.functions)],
+    )
+
+
+def _loop_line(walk: Walk) -> tuple[str | None, int | None]:
+    return (walk.running[0][0].co_filename, walk.running[0][1]) if walk.running else (None, None)

@@ -1,0 +1,163 @@
+import copy
+import gc
+import importlib.util
+import linecache
+import pickle
+import warnings
+import weakref
+from pathlib import Path
+
+import pytest
+import torch
+from support import MiB
+from torch.utils.data import DataLoader
+
+from nbutils.memory import Watcher, run_capped, watch
+
+FOLDER = str(Path(__file__).parent)
+spec = importlib.util.spec_from_file_location("loops", Path(FOLDER, "loops.py"))
+loops = importlib.util.module_from_spec(spec)
+spec.loader.exec_module(loops)
+
+LIMIT = 512 * MiB
+# A step of this one needs the whole tensor twice, so its peak grows at double the rate.
+NOT_STEADY = {"repeated_cat"}
+
+
+def run_loop(name, steps, watched):
+    """In a process of its own: return the forecast and the warnings, or the step that ran out of memory."""
+
+    def call():
+        import sys
+
+        sys.path.insert(0, FOLDER)
+        loop, counter = getattr(importlib.import_module("loops"), name), iter(range(steps))
+        if watched:
+            with warnings.catch_warnings(record=True, action="always") as caught:
+                loop(iterable := watch(counter, limit=LIMIT))
+            return iterable.report(), [str(warning.message) for warning in caught]
+        try:
+            loop(counter)
+        except (RuntimeError, MemoryError, OSError):
+            return next(counter)
+
+    outcome = run_capped(call, limit=LIMIT)
+    assert outcome.status == "ok", outcome
+    return outcome.value
+
+
+@pytest.mark.linux
+@pytest.mark.parametrize("name", loops.LEAKING)
+def test_a_leak_is_named_and_its_end_foreseen(name):
+    _, holder, kind = loops.LEAKING[name]
+    forecast, said = run_loop(name, 25, watched=True)
+    first = forecast.culprits[0]
+    assert forecast.leaking and (first.holder, first.kind) == (holder, kind)
+    assert linecache.getline(first.file, first.line).endswith("# here\n")
+    assert len(said) == 1 and "If this continues" in said[0]
+    if name not in NOT_STEADY:
+        assert forecast.failing_step == pytest.approx(run_loop(name, 10**4, watched=False), rel=0.1)
+
+
+@pytest.mark.linux
+@pytest.mark.parametrize("name", loops.CLEAN)
+def test_a_clean_loop_raises_no_alarm(name):
+    forecast, said = run_loop(name, 30, watched=True)
+    assert (forecast.leaking, forecast.failing_step, forecast.culprits, said) == (False, None, [], [])
+
+
+def test_a_warning_comes_before_an_early_death():
+    kept = []
+    with pytest.warns(UserWarning, match="`kept` .test_watch.py:\\d+. grows 4 MiB a step"):
+        for _ in watch(range(7), limit="48MiB"):
+            kept.append(torch.ones(MiB))
+
+
+def test_a_callback_with_roots_and_a_graph_after_backward():
+    model, watcher = torch.nn.Linear(2, 2), Watcher()
+    model.total = 0
+
+    def on_step_end():
+        watcher.step()
+
+    with pytest.warns(UserWarning, match="`model.total`.*autograd graph"):
+        for _ in range(24):
+            loss = model(torch.ones(2)).sum()
+            loss.backward()
+            model.total = model.total + loss
+            on_step_end()
+    assert pickle.loads(pickle.dumps(watcher)).report().steps == 0
+
+    hidden = gc.get_referents([[]])
+    watcher, add = Watcher(roots={"store": hidden[0]}), hidden.pop().append
+    for _ in range(8):
+        add(torch.ones(MiB))
+        watcher.step()
+    assert watcher.report().culprits[0].holder == "store"
+
+
+def test_the_wrapper_stands_in_for_the_loader():
+    loader = watch(DataLoader(range(7), batch_size=2))
+    assert (len(loader), loader.batch_size, len(copy.copy(loader).dataset)) == (4, 2, 7)
+    assert "Cannot tell" in str(loader.report()) and not loader.report().conclusive
+    for _ in range(2):
+        assert torch.cat(list(loader)).tolist() == list(range(7))
+    assert loader.report().steps == 8
+    assert list(watch(x for x in "ab")) == ["a", "b"] and next(watch(iter("ab"))) == "a"
+    with pytest.raises(TypeError, match="wraps what a loop iterates over"):
+        watch(5)
+
+
+@pytest.mark.parametrize("ending", ["break", "raise"])
+def test_nothing_is_kept_alive_or_left_behind(ending):
+    gc.disable()
+    try:
+        held, loop = torch.ones(1), watch(torch.ones(3) for _ in range(9))
+        with pytest.raises(KeyError):
+            for step, item in enumerate(loop):  # the tuple of enumerate holds the item
+                alive, held = weakref.ref(held), torch.ones(3)
+                assert alive() is None and len(item) == 3
+                if step == 4:
+                    if ending == "break":
+                        break
+                    raise KeyError
+            raise KeyError
+    finally:
+        gc.enable()
+    assert torch._C._len_torch_function_stack() == 0
+
+
+def test_results_do_not_change_and_no_user_code_runs():
+    class Touchy(dict):
+        def __getattr__(self, name):
+            calls.append(name)
+
+        def items(self):
+            calls.append("items")
+
+    def trained(wrap):
+        torch.manual_seed(0)
+        model, touchy, arguments = loops.network(), Touchy(a=torch.ones(1)), locals()
+        optimiser = torch.optim.Adam(model.parameters())
+        losses = [loops.train(model, optimiser, loops.batch(4)).item() for _ in wrap(range(26))]
+        return losses, len(touchy), "wrap" in arguments
+
+    calls = []
+    assert trained(watch) == trained(iter) and not calls
+
+
+def test_the_report_keeps_text_as_text():
+    results, loop = {"<b>": []}, watch(range(8))
+    for _ in loop:
+        results["<b>"].append(torch.ones(MiB))
+    page = loop.report()._repr_html_()
+    assert "results[&#x27;&lt;b&gt;&#x27;]" in page and "<table>" in page and "<img" in page
+    assert 'results["<b>"].append' in str(loop.report())
+
+
+@pytest.mark.cuda
+def test_growth_on_a_gpu():
+    kept, loop = [], watch(range(10), limit="400MiB", device="cuda")
+    for _ in loop:
+        kept.append(torch.ones(MiB, device="cuda"))
+    assert loop.report().device == "cuda" and loop.report().failing_step == pytest.approx(101, abs=3)
