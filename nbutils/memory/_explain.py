@@ -20,8 +20,9 @@ _FAILED = re.compile(
     r"|OOM when allocating|\[Errno 12\]|paging file is too small"
 )
 _KILLED = re.compile(
-    r"(^|: ?\d*) *Killed\b|^(137|-9)$|(exit|return)\D{0,20}(137|-9)\b|SIGKILL|signal:? 9\b|OOMKilled|oom[-_]kill"
-    r"|OUT_OF_MEMORY|\bkilled +python|kernel (appears to have died|died|crashed)|using all available RAM",
+    r"(^|: ?\d*) *Killed\b|^(137|-9)$|(exit|return)\D{0,20}(137|-9)\b|SIGKILL|signal:? 9\b"
+    r"|OOMKilled|oom[-_]kill|OUT_OF_MEMORY"
+    r"|\bkilled +python|kernel (appears to have died|died|crashed)|using all available RAM",
     re.IGNORECASE | re.MULTILINE,
 )
 _SHARED = re.compile(
@@ -67,9 +68,9 @@ def explain(error_or_text: Any) -> Explanation:
     flat = " ".join(text.split())
     if _SHARED.search(flat):
         advice = (
-            "DataLoader workers hand their batches over in shared memory, and that is full. Give the container more "
-            "(docker run --shm-size=8g), or lower num_workers or prefetch_factor. Batches that you keep stay there, "
-            "so clone them."
+            "DataLoader workers hand their batches over in shared memory, and that is full. Give the "
+            "container more (docker run --shm-size=8g), or lower num_workers or prefetch_factor. Batches "
+            "that you keep stay there, so clone them."
         )
         return Explanation(True, None, "worker shared memory", advice, "04_memory_probing")
     # A quoted phrase is a line of source or a dictionary key, not the error itself.
@@ -82,11 +83,12 @@ def explain(error_or_text: Any) -> Explanation:
         return _failed_allocation(flat)
     if _KILLED.search(text):
         where = (
-            "A DataLoader worker was killed. Each worker ends up with its own copy of any Python list or dict in the "
-            "data set, so hold those as arrays, or lower num_workers. Otherwise: "
+            "A DataLoader worker was killed. Each worker ends up with its own copy of any Python list or "
+            "dict in the data set, so hold those as arrays, or lower num_workers. Otherwise: "
             if "DataLoader worker" in flat
-            else "The process was killed from outside, most often by Linux or a scheduler for using too much memory; "
-            "dmesg or the job's log will confirm it. If it ran for a while first, something grows. "
+            else "The process was killed from outside, most often by Linux or a scheduler for using too "
+            "much memory; dmesg or the job's log will confirm it. If it ran for a while first, something "
+            "grows. "
         )
         return Explanation(True, None, "steady growth", where + _LEAK, "06_find_your_leak")
     advice = "This does not look like an out-of-memory error, or not like one that is known here."
@@ -138,12 +140,16 @@ def _failed_allocation(text: str) -> Explanation:
         return result("one absurd request", advice, "02_runaway_histogram")
     if requested > (capacity or 100 * _GiB):
         advice = (
-            "No amount of freeing would make room for this. Look at the shapes on the failing line: an accidental "
-            "broadcast such as [N] with [N, 1], all pairs at once, or a size computed from the data."
+            "No amount of freeing would make room for this. Look at the shapes on the failing line: an "
+            "accidental broadcast such as [N] with [N, 1], all pairs at once, or a size computed from the "
+            "data."
         )
         return result("one absurd request", advice, "02_runaway_histogram")
     if capacity and free is not None and allocated and capacity - free - allocated - idle > capacity / 2:
-        advice = "Most of this GPU is held outside PyTorch's allocator. Look in nvidia-smi for an old kernel or job."
+        advice = (
+            "Most of this GPU is held outside PyTorch's allocator. Look in nvidia-smi for an old kernel or "
+            "job."
+        )
         return result("another process", advice, "04_memory_probing")
     if capacity and idle >= max(requested, capacity / 10):
         advice = (

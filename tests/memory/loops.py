@@ -255,7 +255,7 @@ def views_of_one_data_set(steps):
 
 @clean
 def preallocated_result(steps):
-    result = torch.zeros(40, 512, 1024)
+    result = torch.empty(40, 512, 1024)
     for step in steps:
         result[step] = torch.ones(512, 1024)
 

@@ -12,9 +12,9 @@ GiB = 2**30
 
 def cuda(asked, free, allocated, idle):
     return (
-        f"torch.OutOfMemoryError: CUDA out of memory. Tried to allocate {asked}. GPU 0 has a total capacity of "
-        f"24.00 GiB of which {free} is free. Of the allocated memory {allocated} is allocated by PyTorch, and "
-        f"{idle} is reserved by PyTorch but unallocated."
+        f"torch.OutOfMemoryError: CUDA out of memory. Tried to allocate {asked}. GPU 0 has a total capacity "
+        f"of 24.00 GiB of which {free} is free. Of the allocated memory {allocated} is allocated by "
+        f"PyTorch, and {idle} is reserved by PyTorch but unallocated."
     )
 
 

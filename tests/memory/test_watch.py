@@ -1,4 +1,5 @@
 import copy
+import ctypes
 import gc
 import importlib.util
 import linecache
@@ -20,21 +21,22 @@ loops = importlib.util.module_from_spec(spec)
 spec.loader.exec_module(loops)
 
 LIMIT = 512 * MiB
-# A step of this one needs the whole tensor twice, so its peak grows at double the rate.
-NOT_STEADY = {"repeated_cat"}
+M_MMAP_THRESHOLD = -3
 
 
-def run_loop(name, steps, watched):
+def run_loop(name, steps, watched, steady_heap=False):
     """In a process of its own: return the forecast and the warnings, or the step that ran out of memory."""
 
     def call():
         import sys
 
         sys.path.insert(0, FOLDER)
+        if steady_heap:
+            ctypes.CDLL(None).mallopt(M_MMAP_THRESHOLD, 2**17)
         loop, counter = getattr(importlib.import_module("loops"), name), iter(range(steps))
         if watched:
             with warnings.catch_warnings(record=True, action="always") as caught:
-                loop(iterable := watch(counter, limit=LIMIT))
+                loop(iterable := watch(counter))
             return iterable.report(), [str(warning.message) for warning in caught]
         try:
             loop(counter)
@@ -55,8 +57,10 @@ def test_a_leak_is_named_and_its_end_foreseen(name):
     assert forecast.leaking and (first.holder, first.kind) == (holder, kind)
     assert linecache.getline(first.file, first.line).endswith("# here\n")
     assert len(said) == 1 and "If this continues" in said[0]
-    if name not in NOT_STEADY:
-        assert forecast.failing_step == pytest.approx(run_loop(name, 10**4, watched=False), rel=0.1)
+    # Graphs leave holes in the heap at random, which moves the real end by a tenth between identical runs.
+    if steady_heap := kind == "graph":
+        forecast, _ = run_loop(name, 25, True, steady_heap)
+    assert forecast.failing_step == pytest.approx(run_loop(name, 10**4, False, steady_heap), rel=0.1)
 
 
 @pytest.mark.linux

@@ -15,11 +15,13 @@ _ADVICE = {
     "graph": "It keeps each step's autograd graph. Store .item() or .detach(), and run evaluation under "
     "torch.no_grad().",
     "view": "It keeps views, and a view pins the whole tensor that it was cut from. Store .clone().",
-    "tensors": "It keeps each step's tensors. Reduce them as you go (RunningMoments, QuantileSketch), keep a "
-    "sample (BoundedLog) or write them out (DiskLog). If a hook fills it, remove the hook or clear it each step.",
-    "other": "It keeps NumPy arrays or Python objects. Reduce them as you go, or use a BoundedLog or a DiskLog.",
-    UNATTRIBUTED: "No variable in reach holds this: suspect arrays or objects inside a library, reference cycles, "
-    "or heap fragmentation. Pass likely owners as roots=, or try tracemalloc.",
+    "tensors": "It keeps each step's tensors. Reduce them as you go (RunningMoments, QuantileSketch), keep "
+    "a sample (BoundedLog) or write them out (DiskLog). If a hook fills it, remove the hook or clear it "
+    "each step.",
+    "other": "It keeps NumPy arrays or Python objects. Reduce them as you go, or use a BoundedLog or a "
+    "DiskLog.",
+    UNATTRIBUTED: "No variable in reach holds this: suspect arrays or objects inside a library, reference "
+    "cycles, or heap fragmentation. Pass likely owners as roots=, or try tracemalloc.",
 }
 
 
@@ -70,8 +72,8 @@ class Forecast:
             return "Run at least 6 steps; 24 make a full study."
         if not self.conclusive:
             return (
-                "Either memory rose with no holder, which batches of new shapes cause for a while, or there were "
-                "too many objects to visit. Watch again later in the run."
+                "Either memory rose with no holder, which batches of new shapes cause for a while, or "
+                "there were too many objects to visit. Watch again later in the run."
             )
         return "A leak that starts later, or in another process such as a DataLoader worker, would not show."
 
@@ -82,8 +84,9 @@ class Forecast:
         first, memory = self.culprits[0], "memory" if self.device == "cpu" else f"{self.device} memory"
         subject = "Something" if first.holder == UNATTRIBUTED else f"`{first.holder}` ({first._where()})"
         return (
-            f"{subject} grows {format_size(first.bytes_per_step)} a step. If this continues, you will run out of "
-            f"{memory} near step {self.failing_step:,}, having grown by {format_size(self.limit or 0)}."
+            f"{subject} grows {format_size(first.bytes_per_step)} a step. If this continues, you will run "
+            f"out of {memory} near step {self.failing_step:,}, having grown by "
+            f"{format_size(self.limit or 0)}."
         )
 
     def _cells(self) -> list[tuple[str, ...]]:

@@ -38,7 +38,7 @@ def _in_users_module(name: object) -> bool:
 
 def attributes(obj: Any) -> Iterator[tuple[str, Any]]:
     """Yield (".name", value), or ("name", value) for a variable, which needs no prefix."""
-    kind = type(obj)
+    kind: Any = type(obj)
     if kind is types.FunctionType:
         for name, cell in zip(obj.__code__.co_freevars, obj.__closure__ or (), strict=True):
             with contextlib.suppress(ValueError):  # not yet assigned
@@ -73,7 +73,7 @@ def attributes(obj: Any) -> Iterator[tuple[str, Any]]:
 
 
 @lru_cache(maxsize=1024)
-def _slots(kind: type) -> list[Any]:
+def _slots(kind: Any) -> list[Any]:
     members = (member for base in kind.__mro__ if "__slots__" in vars(base) for member in vars(base).values())
     return [member for member in members if isinstance(member, types.MemberDescriptorType)]
 
@@ -81,7 +81,7 @@ def _slots(kind: type) -> list[Any]:
 def methods(kind: type) -> list[types.CodeType]:
     functions = (member for base in kind.__mro__ for member in vars(base).values())
     codes = (function.__code__ for function in functions if type(function) is types.FunctionType)
-    return [code for code in codes if is_users(code.co_filename)]
+    return [code for code in codes if is_users(code.co_filename) and code.co_name != "__init__"]
 
 
 def newest_first(obj: Any) -> tuple[int, Iterator[tuple[Any, Any]]] | None:
@@ -111,7 +111,8 @@ def room_left(obj: Any) -> float | None:
 
 def saved_by(node: Any) -> Iterator[Tensor]:
     """Yield the tensors that an autograd node holds. `_saved_*` would rerun checkpointed code."""
-    for name in _saved_names(type(node)):
+    kind: Any = type(node)
+    for name in _saved_names(kind):
         with contextlib.suppress(RuntimeError):  # freed by backward
             saved = getattr(node, name)
             for item in saved if isinstance(saved, tuple) else (saved,):
@@ -125,7 +126,7 @@ def saved_by(node: Any) -> Iterator[Tensor]:
 
 
 @cache
-def _saved_names(kind: type) -> list[str]:
+def _saved_names(kind: Any) -> list[str]:
     return [name for name in dir(kind) if name.startswith("_raw_saved_") or name == "variable"]
 
 

@@ -24,6 +24,7 @@ class Reading(NamedTuple):
     used: int
     peak: int
     limit: int
+    mapped: int  # addresses, whether written to yet or not
 
 
 @dataclass
@@ -44,27 +45,28 @@ def forecast(looks: Sequence[Look], steps: int) -> Forecast:
 def _for_device(looks: Sequence[Look], device: str, steps: int) -> Forecast:
     looks = [look for look in looks if device in look.readings]
     at, now = [look.step for look in looks], looks[-1].readings[device]
-    culprits, filling, churn = [], 0.0, 0.0
+    culprits, churn, copied = [], 0.0, 0
     growing = list(_growing_holders(looks, device))
     resizing = sum(not multiplies for _, _, _, multiplies in growing)
     for holder, history, rate, multiplies in growing:
         line = _line_of(holder, looks[-1].walk)
         room = looks[-1].walk.room_left.get(holder)
         if room is not None and room * history[-1].total < now.limit - now.peak:
-            filling += rate
+            continue
         # One tensor that gets larger may just be a longer batch, unless it is built from its old self.
-        elif multiplies or (line and line.stores and (line.joins or resizing == 1)):
+        if multiplies or (line and line.stores and (line.joins or resizing == 1)):
             kind = _kind_of(history)
             if rate >= _HOLDER_FLOOR or kind == "graph":
                 file, number = line[:2] if line else _loop_line(looks[-1].walk)
                 culprits.append(Culprit(holder.name, file, number, round(rate), kind))
+                copied += 0 if multiplies else round(rate)  # while it is rebuilt, it exists twice
         else:
             churn += history[-1].total - history[0].total
     churn = max(churn, _churn(looks, device))
 
     used = [look.readings[device].used for look in looks]
     attributed = sum(culprit.bytes_per_step for culprit in culprits)
-    rest = _steady_rate(at, used) - attributed - filling
+    rest = _unattributed_rate(looks, device)
     floor = max(_UNATTRIBUTED_FLOOR, 0.05 * attributed)
     # Batches of new shapes grow the heap and the kernel caches for a while, by many times their own size.
     unexplained = rest >= (max(floor, MiB, 2 * churn) if churn > _HOLDER_FLOOR else floor)
@@ -79,7 +81,7 @@ def _for_device(looks: Sequence[Look], device: str, steps: int) -> Forecast:
     return Forecast(
         leaking=bool(culprits),
         bytes_per_step=rate,
-        failing_step=at[-1] + max(0, now.limit - reached) // rate + 1 if culprits else None,
+        failing_step=at[-1] + max(0, now.limit - reached) // (rate + copied) + 1 if culprits else None,
         culprits=culprits,
         steps=steps,
         limit=now.limit,
@@ -114,18 +116,30 @@ def _holder_rate(steps: list[int], sizes: list[float]) -> float:
     return (sizes[rises[-1]] - sizes[rises[0]]) / (steps[rises[-1]] - steps[rises[0]])
 
 
-def _steady_rate(steps: list[int], sizes: list[int]) -> float:
+def _unattributed_rate(looks: Sequence[Look], device: str) -> float:
+    """Both counts must grow: filling in a `torch.empty` makes pages resident, but maps no more of them."""
+    held = [
+        sum(held.total for (_, where), held in look.walk.held.items() if where == device) for look in looks
+    ]
+    readings = [look.readings[device] for look in looks]
+    counts = [reading.used for reading in readings], [reading.mapped for reading in readings]
+    steps = [look.step for look in looks]
+    return min(_steady_rate(steps, [a - b for a, b in zip(count, held, strict=True)]) for count in counts)
+
+
+def _steady_rate(steps: list[int], sizes: list[float]) -> float:
     """Return the slope of the process's memory if all parts of the study agree on it, else 0."""
     points = list(zip(steps, sizes, strict=True))[1:]
     if len(points) < 5:
         return 0
 
-    def slope(part: Sequence[tuple[int, int]]) -> float:  # Theil and Sen's, which ignores a stray point
+    def slope(part: Sequence[tuple[int, float]]) -> float:  # Theil and Sen's, which ignores a stray point
         return statistics.median((b[1] - a[1]) / (b[0] - a[0]) for a, b in combinations(part, 2))
 
     overall, third = slope(points), len(points) // 3 + 1
     parts = points[:third], points[len(points) // 2 - 1 :][:third], points[-third:], points[-3:]
-    return overall if min(map(slope, parts)) > overall / 4 else 0
+    # The later half, since a heap takes some steps to settle into its pattern.
+    return slope(points[-max(5, len(points) // 2 + 1) :]) if min(map(slope, parts)) > overall / 4 else 0
 
 
 def _churn(looks: Sequence[Look], device: str) -> float:

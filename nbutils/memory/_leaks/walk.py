@@ -76,7 +76,10 @@ class Walk:
     def run(self, frame: FrameType | None, roots: Iterable[tuple[str, Any]]) -> "Walk":
         frames = []
         while frame is not None:
-            frames += [] if objects.is_machinery(frame.f_globals.get("__name__")) else [frame]
+            if is_users(frame.f_code.co_filename) or not objects.is_machinery(
+                frame.f_globals.get("__name__")
+            ):
+                frames.append(frame)
             frame = frame.f_back
         users = [frame for frame in frames if is_users(frame.f_code.co_filename)]
         self.running = [(frame.f_code, frame.f_lineno or 0) for frame in users]
@@ -100,7 +103,8 @@ class Walk:
         return self
 
     def _start(self, scope: Hashable, variables: Iterable[tuple[str, Any]]) -> None:
-        for name, value in variables:
+        # Last the names such as `_`, under which IPython keeps whatever was displayed.
+        for name, value in sorted(variables, key=lambda variable: str(variable[0]).startswith("_")):
             if isinstance(name, str) and not name.startswith("__") and name.isidentifier():
                 self._queue.append((value, self._root.child(name, (scope, name)), True, 1))
 
@@ -133,7 +137,7 @@ class Walk:
     def _visit(self, obj: Any, holder: Holder, is_holder: bool, weight: float) -> None:
         kind = type(obj)
         if kind in _ATOMS or issubclass(kind, np.generic):
-            return self._add(holder, "cpu", "other", weight * sys.getsizeof(obj), weight)
+            return self._add(holder, "cpu", "other", weight * -(-sys.getsizeof(obj) // 16) * 16, weight)
         if issubclass(kind, np.ndarray):
             self._queue.append((obj.base, holder, False, weight))
             return self._add(holder, "cpu", "other", weight * np.ndarray.__sizeof__(obj), weight)

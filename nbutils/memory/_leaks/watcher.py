@@ -14,7 +14,7 @@ from nbutils.memory._info import usable_memory
 from nbutils.memory._leaks.forecast import Forecast
 from nbutils.memory._leaks.trend import FEWEST_LOOKS, Look, Reading, forecast
 from nbutils.memory._leaks.walk import Holder, Walk
-from nbutils.memory._process import unreclaimable
+from nbutils.memory._process import proc_status, unreclaimable
 from nbutils.memory._tracking import read_counter
 
 T = TypeVar("T")
@@ -42,7 +42,7 @@ class Watcher:
             for name, root in (roots.items() if isinstance(roots, Mapping) else roots)
         ]
         self._steps = 0
-        self._baselines: dict[torch.device, tuple[int, int]] = {}
+        self._baselines: dict[torch.device, int] = {}
         self._tree, self._looks = Holder("", []), list[Look]()
         self._result: Forecast | None = None
         self._warned = False
@@ -75,10 +75,12 @@ class Watcher:
             counted, highest = read_counter(device)
             # The pages of a memory-mapped data set are resident too, but the kernel can drop them.
             used = unreclaimable() if device.type == "cpu" else counted
-            baseline, _ = self._baselines.setdefault(device, (used, highest))
+            status = proc_status() if device.type == "cpu" else {}
+            mapped = status["VmData"] + status["RssShmem"] if "RssShmem" in status else used
+            baseline = self._baselines.setdefault(device, used)
             grown = used - baseline
             limit = self._limit if self._limit and device == main else grown + usable_memory(device)
-            readings[device.type] = Reading(grown, highest - (counted - used) - baseline, limit)
+            readings[device.type] = Reading(grown, highest - (counted - used) - baseline, limit, mapped)
         return readings
 
     def _warn(self, result: Forecast) -> None:
@@ -162,7 +164,7 @@ class _Steps(Iterator[T]):
 
 
 def watch(iterable: Iterable[T], **options: Any) -> Watched[T]:
-    """Wrap a loop's iterable, as in `for batch in watch(loader):`, and warn if the loop will run out of memory.
+    """Wrap an iterable, as in `for batch in watch(loader):`, and warn if the loop will run out of memory.
 
     The result can be iterated again, forwards `len` and attributes, and has `report()`. Wrap the loader once,
     outside the loop over epochs. `options` are those of `Watcher`.
