@@ -22,10 +22,17 @@ GREY, BLACK = "#808080", "#222222"
 
 # Red is the code that fails and blue is the fix, in every notebook.
 _METHODS = {
-    RED: ["keep everything", "SummaryWriter", "fixed batch size", "whole tensor", "leaking"],
+    RED: [
+        "keep everything",
+        "SummaryWriter",
+        "fixed batch size",
+        "whole tensor",
+        "leaking",
+        "gather everything",
+    ],
     BLUE: [
         "streaming merge",
-        "exact_quantile",
+        "channel_mean_std",
         "add_histogram",
         "BoundedLog",
         "map_batches",
@@ -37,7 +44,7 @@ _METHODS = {
     PURPLE: ["float32 sums", "every n-th batch", "mean std", "training"],
     GREEN: ["QuantileSketch", "DiskLog", "Balanced"],
     SKY: ["function per field", "map_batches, no size given", "in blocks"],
-    BROWN: ["non-uniform"],
+    BROWN: ["non-uniform", "exact_quantile"],
     PINK: ["flags per field", "until full"],
     GREY: ["store nothing", "random"],
     BLACK: ["float64", "full log"],

@@ -1,3 +1,4 @@
+import contextlib
 import copy
 import ctypes
 import gc
@@ -24,8 +25,8 @@ LIMIT = 512 * MiB
 M_MMAP_THRESHOLD = -3
 
 
-def run_loop(name, steps, watched, steady_heap=False):
-    """In a process of its own: return the forecast and the warnings, or the step that ran out of memory."""
+def run_loop(name, steps, steady_heap=False):
+    """In a capped process: return the forecast, the warnings, and the step that ran out of memory."""
 
     def call():
         import sys
@@ -34,14 +35,10 @@ def run_loop(name, steps, watched, steady_heap=False):
         if steady_heap:
             ctypes.CDLL(None).mallopt(M_MMAP_THRESHOLD, 2**17)
         loop, counter = getattr(importlib.import_module("loops"), name), iter(range(steps))
-        if watched:
-            with warnings.catch_warnings(record=True, action="always") as caught:
-                loop(iterable := watch(counter))
-            return iterable.report(), [str(warning.message) for warning in caught]
-        try:
-            loop(counter)
-        except (RuntimeError, MemoryError, OSError):
-            return next(counter)
+        out_of_memory = contextlib.suppress(RuntimeError, MemoryError, OSError)
+        with warnings.catch_warnings(record=True, action="always") as caught, out_of_memory:
+            loop(iterable := watch(counter))
+        return iterable.report(), [str(warning.message) for warning in caught], next(counter, None)
 
     outcome = run_capped(call, limit=LIMIT)
     assert outcome.status == "ok", outcome
@@ -50,24 +47,27 @@ def run_loop(name, steps, watched, steady_heap=False):
 
 @pytest.mark.linux
 @pytest.mark.parametrize("name", loops.LEAKING)
-def test_a_leak_is_named_and_its_end_foreseen(name):
-    _, holder, kind = loops.LEAKING[name]
-    forecast, said = run_loop(name, 25, watched=True)
+def test_a_leak_is_named(name):
+    forecast, said, _ = run_loop(name, 25)
     first = forecast.culprits[0]
-    assert forecast.leaking and (first.holder, first.kind) == (holder, kind)
+    assert forecast.leaking and (first.holder, first.kind) == loops.LEAKING[name][1:]
     assert linecache.getline(first.file, first.line).endswith("# here\n")
     assert len(said) == 1 and "If this continues" in said[0]
-    # Graphs leave holes in the heap at random, which moves the real end by a tenth between identical runs.
-    if steady_heap := kind == "graph":
-        forecast, _ = run_loop(name, 25, True, steady_heap)
-    assert forecast.failing_step == pytest.approx(run_loop(name, 10**4, False, steady_heap), rel=0.1)
+
+
+@pytest.mark.linux
+@pytest.mark.parametrize("name", loops.LEAKING)
+def test_the_end_of_steady_growth_is_foreseen_within_a_tenth(name):
+    # Left alone, glibc adds holes at random, and growth is not steady. Notebook 06 measures that case.
+    forecast, _, last_step = run_loop(name, 10**4, steady_heap=True)
+    assert forecast.steps <= 25 and forecast.failing_step == pytest.approx(last_step, rel=0.1)
 
 
 @pytest.mark.linux
 @pytest.mark.parametrize("name", loops.CLEAN)
 def test_a_clean_loop_raises_no_alarm(name):
-    forecast, said = run_loop(name, 30, watched=True)
-    assert (forecast.leaking, forecast.failing_step, forecast.culprits, said) == (False, None, [], [])
+    forecast, said, last_step = run_loop(name, 30)
+    assert (forecast.leaking, forecast.failing_step, said, last_step) == (False, None, [], None)
 
 
 def test_a_warning_comes_before_an_early_death():

@@ -66,7 +66,7 @@ def _for_device(looks: Sequence[Look], device: str, steps: int) -> Forecast:
 
     used = [look.readings[device].used for look in looks]
     attributed = sum(culprit.bytes_per_step for culprit in culprits)
-    rest = _unattributed_rate(looks, device)
+    rest = _unattributed_rate(looks, device, strict=not culprits)
     floor = max(_UNATTRIBUTED_FLOOR, 0.05 * attributed)
     # Batches of new shapes grow the heap and the kernel caches for a while, by many times their own size.
     unexplained = rest >= (max(floor, MiB, 2 * churn) if churn > _HOLDER_FLOOR else floor)
@@ -116,7 +116,7 @@ def _holder_rate(steps: list[int], sizes: list[float]) -> float:
     return (sizes[rises[-1]] - sizes[rises[0]]) / (steps[rises[-1]] - steps[rises[0]])
 
 
-def _unattributed_rate(looks: Sequence[Look], device: str) -> float:
+def _unattributed_rate(looks: Sequence[Look], device: str, strict: bool) -> float:
     """Both counts must grow: filling in a `torch.empty` makes pages resident, but maps no more of them."""
     held = [
         sum(held.total for (_, where), held in look.walk.held.items() if where == device) for look in looks
@@ -124,11 +124,13 @@ def _unattributed_rate(looks: Sequence[Look], device: str) -> float:
     readings = [look.readings[device] for look in looks]
     counts = [reading.used for reading in readings], [reading.mapped for reading in readings]
     steps = [look.step for look in looks]
-    return min(_steady_rate(steps, [a - b for a, b in zip(count, held, strict=True)]) for count in counts)
+    return min(
+        _steady_rate(steps, [a - b for a, b in zip(count, held, strict=True)], strict) for count in counts
+    )
 
 
-def _steady_rate(steps: list[int], sizes: list[float]) -> float:
-    """Return the slope of the process's memory if all parts of the study agree on it, else 0."""
+def _steady_rate(steps: list[int], sizes: list[float], strict: bool) -> float:
+    """Return the slope if the parts of the study agree on it, else 0. An alarm needs the strict test."""
     points = list(zip(steps, sizes, strict=True))[1:]
     if len(points) < 5:
         return 0
@@ -137,7 +139,10 @@ def _steady_rate(steps: list[int], sizes: list[float]) -> float:
         return statistics.median((b[1] - a[1]) / (b[0] - a[0]) for a, b in combinations(part, 2))
 
     overall, third = slope(points), len(points) // 3 + 1
+    parts: Sequence[list[tuple[int, float]]]
     parts = points[:third], points[len(points) // 2 - 1 :][:third], points[-third:], points[-3:]
+    if not strict:
+        parts = points[: len(points) // 2 + 1], points[len(points) // 2 :]
     # The later half, since a heap takes some steps to settle into its pattern.
     return slope(points[-max(5, len(points) // 2 + 1) :]) if min(map(slope, parts)) > overall / 4 else 0
 

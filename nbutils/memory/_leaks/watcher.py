@@ -10,7 +10,7 @@ import torch
 
 from nbutils._core.devices import Device, resolve_device
 from nbutils._core.sizes import Size, positive_size
-from nbutils.memory._info import usable_memory
+from nbutils.memory._info import available_memory
 from nbutils.memory._leaks.forecast import Forecast
 from nbutils.memory._leaks.trend import FEWEST_LOOKS, Look, Reading, forecast
 from nbutils.memory._leaks.walk import Holder, Walk
@@ -79,7 +79,7 @@ class Watcher:
             mapped = status["VmData"] + status["RssShmem"] if "RssShmem" in status else used
             baseline = self._baselines.setdefault(device, used)
             grown = used - baseline
-            limit = self._limit if self._limit and device == main else grown + usable_memory(device)
+            limit = self._limit if self._limit and device == main else grown + available_memory(device)
             readings[device.type] = Reading(grown, highest - (counted - used) - baseline, limit, mapped)
         return readings
 
