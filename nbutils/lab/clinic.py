@@ -2,22 +2,17 @@
 
 import pickle
 import tempfile
-import warnings
-from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-import torch
 from matplotlib.axes import Axes
 
 from nbutils._core.sizes import MiB, Size
 from nbutils.lab import plots
 from nbutils.lab.experiment import Run
-from nbutils.memory import Forecast, Outcome, watch
-from nbutils.memory._tracking import read_counter
-
-Loop = Callable[[Iterable[int], bool], object]
+from nbutils.lab.journal import Loop, run_watched
+from nbutils.memory import Forecast, Outcome
 
 
 class Visit(NamedTuple):
@@ -30,7 +25,7 @@ def examine(run: Run, loop: Loop, fixed: bool, steps: int, limit: Size) -> Visit
     with tempfile.TemporaryDirectory() as name:
         folder, method = Path(name), "fixed" if fixed else "leaking"
         outcome = run.measure(
-            loop.__name__, method, _watched, loop, fixed, steps, folder, run.device, limit=limit
+            loop.__name__, method, run_watched, loop, fixed, steps, folder, run.device, limit=limit
         )
         if not (folder / "forecast").exists():
             raise RuntimeError(f"not even one step fits under the cap: raise `limit`. {outcome.error}")
@@ -38,22 +33,6 @@ def examine(run: Run, loop: Loop, fixed: bool, steps: int, limit: Size) -> Visit
         visit = Visit(outcome, pickle.loads((folder / "forecast").read_bytes()), sizes - sizes[0])
     run.record(loop.__name__, method, forecast_step=visit.forecast.failing_step, last_step=len(sizes))
     return visit
-
-
-def _watched(loop: Loop, fixed: bool, steps: int, folder: Path, device: str) -> None:
-    warnings.filterwarnings("ignore", ".*If this continues")  # the notebook shows the whole report instead
-    watched = watch(range(steps), device=device)
-
-    def noted() -> Iterator[int]:
-        with (folder / "sizes").open("w", buffering=1) as sizes:
-            for step in watched:
-                print(read_counter(torch.device(device))[0], file=sizes)
-                if step < 24:
-                    (folder / "next").write_bytes(pickle.dumps(watched.report()))
-                    (folder / "next").replace(folder / "forecast")
-                yield step
-
-    loop(noted(), fixed)
 
 
 def draw(axes: Axes, leaking: Visit, fixed: Visit) -> None:

@@ -164,5 +164,7 @@ def _failed_allocation(text: str) -> Explanation:
         "The request is small, so memory was already full. If the loop had run for a while, something grows. "
     )
     return result(
-        "steady growth", f"{advice}{_LEAK} If it was the first step: {_SMALLER}", "06_find_your_leak"
+        "steady growth",
+        f"{advice}{_LEAK} If it failed in the first step, lower the batch size.",
+        "06_find_your_leak",
     )

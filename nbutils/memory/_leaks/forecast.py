@@ -14,7 +14,8 @@ _MOST_SHOWN = 5
 _ADVICE = {
     "graph": "It keeps each step's autograd graph. Store .item() or .detach(), and run evaluation under "
     "torch.no_grad().",
-    "view": "It keeps views, and a view pins the whole tensor that it was cut from. Store .clone().",
+    "view": "It keeps views, and a view pins the whole tensor that it was cut from. Store .clone(), or "
+    "better, write into a tensor made beforehand: many small clones can fragment the heap.",
     "tensors": "It keeps each step's tensors. Reduce them as you go (RunningMoments, QuantileSketch), keep "
     "a sample (BoundedLog) or write them out (DiskLog). If a hook fills it, remove the hook or clear it "
     "each step.",

@@ -1,7 +1,6 @@
 """From a few looks at the program to a forecast: what grows, how fast, and when it will be too much."""
 
 import statistics
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import combinations, pairwise
@@ -113,14 +112,12 @@ def _holder_rate(steps: list[int], sizes: list[float]) -> float:
     # A holder that is filled every few steps has pauses. A longer pause than any before is the end.
     if len(sizes) - rises[-1] > max(later - earlier for earlier, later in pairwise(rises)):
         return 0
-    return (sizes[rises[-1]] - sizes[rises[0]]) / (steps[rises[-1]] - steps[rises[0]])
+    return max(0, sizes[rises[-1]] - sizes[rises[0]]) / (steps[rises[-1]] - steps[rises[0]])
 
 
 def _unattributed_rate(looks: Sequence[Look], device: str, strict: bool) -> float:
     """Both counts must grow: filling in a `torch.empty` makes pages resident, but maps no more of them."""
-    held = [
-        sum(held.total for (_, where), held in look.walk.held.items() if where == device) for look in looks
-    ]
+    held = [look.walk.totals[device] for look in looks]
     readings = [look.readings[device] for look in looks]
     counts = [reading.used for reading in readings], [reading.mapped for reading in readings]
     steps = [look.step for look in looks]
@@ -159,11 +156,12 @@ def _churn(looks: Sequence[Look], device: str) -> float:
 
 
 def _kind_of(history: list[Held]) -> str:
-    growth: dict[str, float] = defaultdict(float)
+    growth: dict[str, float] = {}
     for kind, size in history[-1].by_kind.items():
         growth[kind] = size - history[len(history) // 2 - 1].by_kind.get(kind, 0)
     # A graph is worth naming even beside larger outputs, since detaching is so cheap a fix.
-    growth["graph"] *= 4
+    if growth.get("graph"):
+        growth["graph"] *= 4
     return max(growth, key=growth.__getitem__)
 
 

@@ -6,7 +6,7 @@ import sys
 from collections import defaultdict, deque
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field
-from types import CodeType, FrameType, FunctionType, GeneratorType
+from types import CodeType, FrameType, FunctionType, GeneratorType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -63,6 +63,7 @@ class Walk:
 
     def __init__(self, root: Holder, first: bool) -> None:
         self.held: dict[tuple[Holder, str], Held] = defaultdict(Held)
+        self.totals: dict[str, float] = defaultdict(float)
         self.room_left: dict[Holder, float] = {}
         self.running: list[tuple[CodeType, int]] = []
         self.functions: list[CodeType] = []
@@ -100,6 +101,12 @@ class Walk:
         finally:
             for references in (self._seen, self._queue, self._graphs):
                 references.clear()
+        # Most holders are a few numbers, and keeping them for every look would be a leak of our own.
+        self.held = {
+            key: held
+            for key, held in self.held.items()
+            if held.total > 2048 or held.by_kind.keys() != {"other"}
+        }
         return self
 
     def _start(self, scope: Hashable, variables: Iterable[tuple[str, Any]]) -> None:
@@ -133,9 +140,13 @@ class Walk:
         held = self.held[holder, device]
         held.by_kind[kind] += size
         held.objects += count
+        self.totals[device] += size
 
     def _visit(self, obj: Any, holder: Holder, is_holder: bool, weight: float) -> None:
         kind = type(obj)
+        # A module counts where the loop names it; its own imports lead to every library.
+        if issubclass(kind, ModuleType) and holder.parent is not self._root:
+            return
         if kind in _ATOMS or issubclass(kind, np.generic):
             return self._add(holder, "cpu", "other", weight * -(-sys.getsizeof(obj) // 16) * 16, weight)
         if issubclass(kind, np.ndarray):

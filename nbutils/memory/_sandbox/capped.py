@@ -112,7 +112,9 @@ def _supervise(job: Job, limit: int, timeout: float, on_device: bool) -> Outcome
     value = job.read("value") if finished.status == "ok" else None
     peak = max(finished.peak, watchdog.peak)
     points = [point for point in points if point[0] <= finished.seconds]
-    # A failed call ends at its peak; the last sample may predate its final allocations.
+    # A failed call ends at its peak. The last sample may predate it, or show the call unwinding.
+    while finished.status == "oom" and len(points) > 2 and points[-1][1] < points[-2][1]:
+        points.pop()
     points.append((finished.seconds, peak if finished.status == "oom" or len(points) == 1 else points[-1][1]))
     return Outcome(finished.status, value, finished.error, peak, finished.seconds, points, finished.traceback)
 

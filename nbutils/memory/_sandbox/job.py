@@ -4,7 +4,7 @@ import importlib
 import pickle
 from dataclasses import dataclass
 from pathlib import Path
-from types import ModuleType
+from types import CodeType, ModuleType
 from typing import Any, Literal
 
 Message = Literal["settings", "call", "started", "finished", "value"]
@@ -53,6 +53,11 @@ class Job:
                 # torch.backends.cudnn and its like are modules of their own class, which cloudpickle refuses.
                 if issubclass(type(obj), ModuleType) and obj.__name__.startswith("torch."):
                     return importlib.import_module, (obj.__name__,)
+                if type(obj) is CodeType:  # cloudpickle blanks the file name, which tracebacks need
+                    make, parts = self.dispatch_table[CodeType](obj)
+                    return make, tuple(
+                        obj.co_filename if part == "<dynamic-code>" else part for part in parts
+                    )
                 return super().reducer_override(obj)
 
         partial = self.folder / f"{message}.partial"
