@@ -30,6 +30,7 @@ dependencies:
   - pytorch>=2.6
   - tqdm>=4.66
   # development
+  - hatchling>=1.24
   - hypothesis>=6.100
   - mypy>=1.11
   - pytest>=8.0

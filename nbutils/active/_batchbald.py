@@ -19,10 +19,11 @@ from nbutils._core.collectives import (
 from nbutils._core.progress import with_progress
 from nbutils._core.sizes import Size, format_size, positive_size
 from nbutils.active._joint import JointLabels
-from nbutils.active._pool import as_pool, block_values, checked_blocks, float64_empty, mean_entropy
+from nbutils.active._pool import as_pool, block_values, checked_blocks, float64_empty, mean_entropy, tolerance
 
 # Equal points can differ by rounding, depending on where in a block they fall.
 _TIE = 1e-12
+_PROBES = 16
 
 
 @dataclass(frozen=True, eq=False)
@@ -61,7 +62,7 @@ def batchbald(
             whole_number(num_samples, "num_samples"),
         )
         values = _values_per_block(pool, num_picks, num_samples, positive_size(budget, "budget"))
-        noise, gains = float64_empty(pool, 2, len(pool))
+        noise, gains = float64_empty(pool, 2, len(pool)).fill_(math.inf)
         for rows, logs, probs in checked_blocks(pool, values):
             noise[rows] = mean_entropy(logs, probs)
     require_agreement(group, K_and_C=list(pool.shape[1:]), num_picks=num_picks, num_samples=num_samples)
@@ -76,20 +77,38 @@ def batchbald(
 
     joint, indices, scores = JointLabels(pool, num_samples, shared_seed), [], [0.0]
     for number in with_progress(range(num_picks), progress, "BatchBALD"):
-        joint.entropies_given_these(pool, gains, values)
-        index, gain = _best(gains.sub_(noise), offset, group)
+        _update_gains(gains, noise, joint, pool, values)
+        index, gain = _best(gains, offset, group)
         indices.append(index)
         scores.append(min(scores[-1] + max(gain, 0), math.log(pool.shape[1])))
         picked = float64_empty(pool, *pool.shape[1:]).zero_()
         if 0 <= index - offset < len(pool):
             picked.copy_(pool[index - offset].to(picked.device))
-            noise[index - offset] = math.inf  # never again
+            gains[index - offset], noise[index - offset] = -math.inf, math.inf  # never again
         if number + 1 < num_picks:
             joint.add(summed(picked, group))
     return Selection(
         torch.tensor(indices, dtype=torch.int64, device="cpu"),
         torch.tensor(scores[1:], dtype=torch.float64, device="cpu"),
     )
+
+
+def _update_gains(gains: Tensor, noise: Tensor, joint: JointLabels, pool: Tensor, values: int) -> None:
+    """Work out what each point would add now, unless it cannot be the best.
+
+    An exact gain only falls as more is picked. So a point whose last gain is below another's new one keeps
+    that old value, and the picks are those of scoring every point.
+    """
+    bar, step = -math.inf, max(_PROBES, values // 8)
+    # The rule holds for probabilities that sum to 1, and these may be off by the tolerance.
+    slack = 20 * tolerance(pool.dtype)
+    for start in range(0, len(pool), step):
+        old = gains[start : start + step]
+        if joint.is_exact and bar == -math.inf:
+            rows = old.topk(min(_PROBES, len(old))).indices + start
+            bar = (joint.entropies_given_these(pool, rows, values) - noise[rows]).max().item()
+        rows = (old >= bar - slack).nonzero().flatten() + start
+        gains[rows] = joint.entropies_given_these(pool, rows, values) - noise[rows]
 
 
 def _best(gains: Tensor, offset: int, group: Group) -> tuple[int, float]:
@@ -102,11 +121,12 @@ def _best(gains: Tensor, offset: int, group: Group) -> tuple[int, float]:
 def _values_per_block(pool: Tensor, num_picks: int, num_samples: int, budget: int) -> int:
     """Return the block size that the budget leaves, once the outcomes of the labels have their room."""
     _, samples, classes = pool.shape
+    # About twice what is alive at once, since the heap does not reuse every freed block.
     outcomes = min(num_samples, classes ** min(max(0, num_picks - 1), num_samples.bit_length()))
-    for_outcomes, smallest_block = 8 * outcomes * (3 * samples + 12), 8 * 6 * samples * classes
+    for_outcomes, smallest_block = 8 * outcomes * (4 * samples + 12), 8 * 12 * samples * classes
     if for_outcomes + smallest_block > budget:
         raise ValueError(
             f"a budget of {format_size(budget)} is too small: {outcomes:,} outcomes of {samples} posterior "
             f"samples need {format_size(for_outcomes + smallest_block)}. Raise it, or lower num_samples"
         )
-    return min(block_values(pool), (budget - for_outcomes) // (8 * 6))
+    return min(block_values(pool), (budget - for_outcomes) // (8 * 12))

@@ -24,10 +24,12 @@ class JointLabels:
         self._picked: list[Tensor] = []
         self._generator: torch.Generator | None = None
         self._log_posterior_M_K = float64_empty(pool, 1, self._samples).zero_().log_softmax(1)
+        self._posterior_M_K: Tensor | None = None
         self._weights_M = float64_empty(pool, 1).fill_(1)
 
     def add(self, log_probs_K_C: Tensor) -> None:
         """Add a picked point."""
+        self._posterior_M_K = None
         if self._generator is not None:
             return self._draw_labels(log_probs_K_C)
         self._picked.append(log_probs_K_C)
@@ -68,16 +70,23 @@ class JointLabels:
         ).log_softmax(1)
         self._weights_M = self._outcome_S.bincount(self._share_S)
 
-    def entropies_given_these(self, pool: Tensor, out: Tensor, values: int) -> None:
-        """Write the expected entropy of each point's label once the picked labels are known."""
-        posterior_M_K, classes = self._log_posterior_M_K.exp().clamp_(min=_TINY), self._classes
+    @property
+    def is_exact(self) -> bool:
+        return self._generator is None
+
+    def entropies_given_these(self, pool: Tensor, rows: Tensor, values: int) -> Tensor:
+        """Return the expected entropy of the label of each of `rows`, once the picked labels are known."""
+        out = float64_empty(pool, len(rows))
+        if self._posterior_M_K is None:
+            self._posterior_M_K = self._log_posterior_M_K.exp().clamp_(min=_TINY)
+        posterior_M_K, classes = self._posterior_M_K, self._classes
         values = min(values, block_values(pool))
         outcomes = max(1, min(len(posterior_M_K), 256, values // classes))
-        points = max(1, min(len(pool), values // (classes * max(outcomes, self._samples))))
+        points = max(1, min(len(rows), values // (classes * max(outcomes, self._samples))))
         scratch = float64_empty(pool, 2, outcomes * points * classes)
         tiles = list(zip(posterior_M_K.split(outcomes), self._weights_M.split(outcomes), strict=True))
-        for start in range(0, len(pool), points):
-            block = pool[start : start + points].to(out.device).transpose(0, 1)
+        for start in range(0, len(rows), points):
+            block = pool[rows[start : start + points].to(pool.device)].to(out.device).transpose(0, 1)
             probs_K_NC = float64_empty(pool, *block.shape).copy_(block).exp_().clamp_(min=_TINY).flatten(1)
             total_NC = probs_K_NC.new_zeros(probs_K_NC.shape[1])
             for posterior, weights in tiles:
@@ -85,3 +94,4 @@ class JointLabels:
                 torch.log(torch.mm(posterior, probs_K_NC, out=predicted), out=logs)
                 total_NC.addmv_(logs.mul_(predicted).T, weights, alpha=-1)
             out[start : start + points] = total_NC.view(-1, classes).sum(1)
+        return out

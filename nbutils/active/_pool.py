@@ -35,13 +35,14 @@ def float64_empty(like: Tensor, *shape: int) -> Tensor:
 
 
 def checked_blocks(pool: Tensor, values: int | None = None) -> Iterator[tuple[slice, Tensor, Tensor]]:
-    """Yield (rows, log_probs, probs). The two are scratch space, overwritten by the next block."""
+    """Yield (rows, base-2 logarithms, probs). The two are scratch space, overwritten by the next block."""
     step = max(1, min(len(pool), (values or block_values(pool)) // math.prod(pool.shape[1:])))
     scratch = float64_empty(pool, 2, step, *pool.shape[1:])
     for start in range(0, len(pool), step):
         block = pool[start : start + step].to(scratch.device)
         logs, probs = scratch[:, : len(block)]
-        torch.exp(logs.copy_(block), out=probs)
+        # exp2 is vectorised on every CPU, while MKL's exp is three times slower on some.
+        torch.exp2(logs.copy_(block).mul_(math.log2(math.e)), out=probs)
         errors = probs.sum(2).sub_(1).abs_()
         if not errors.max() <= tolerance(pool.dtype):
             row, sample = (~(errors <= tolerance(pool.dtype))).nonzero()[0].tolist()
@@ -62,6 +63,6 @@ def _not_log_probs(where: str, row: Tensor) -> ValueError:
 
 
 def mean_entropy(logs: Tensor, probs: Tensor) -> Tensor:
-    """Return each point's entropy, averaged over the posterior samples. Overwrites `logs`."""
+    """Return each point's entropy in nats, averaged over the posterior samples. Overwrites `logs`."""
     # The only NaN left after the check is 0 · log 0.
-    return logs.mul_(probs).flatten(1).nansum(1).div_(-logs.shape[1])
+    return logs.mul_(probs).flatten(1).nansum(1).mul_(-math.log(2) / logs.shape[1])

@@ -10,6 +10,7 @@ from scipy.special import entr
 from support import MiB
 
 from nbutils.active import batchbald, mutual_information
+from nbutils.active._joint import JointLabels
 from nbutils.memory import run_capped
 
 
@@ -31,7 +32,7 @@ def joint_information(log_probs, indices):
 @given(
     shape=st.tuples(st.integers(4, 8), st.integers(1, 5), st.integers(1, 3)),
     sharpness=st.sampled_from([0.5, 3, 2000]),
-    budget=st.integers(6600, 12_000),
+    budget=st.integers(8400, 16_000),
 )
 def test_against_brute_force_in_any_budget(device, shape, sharpness, budget):
     log_probs = pool(*shape, sharpness=sharpness, seed=budget).exp().log()
@@ -42,10 +43,19 @@ def test_against_brute_force_in_any_budget(device, shape, sharpness, budget):
         picks.append(index)
 
 
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.half, torch.bfloat16])
+@pytest.mark.parametrize("sharpness", [0.3, 2, 8])
+def test_skipping_hopeless_points_changes_no_pick(monkeypatch, dtype, sharpness):
+    log_probs = pool(3000, 12, 3, sharpness=sharpness).to(dtype)
+    found = batchbald(log_probs, 5, budget="100KiB")
+    monkeypatch.setattr(JointLabels, "is_exact", False)
+    assert found.indices.tolist() == batchbald(log_probs, 5).indices.tolist()
+
+
 def test_ties_go_to_the_lowest_index_in_any_block():
     log_probs = pool(37, 7, 5)
     expected = batchbald(log_probs.repeat(2, 1, 1), 2)
-    for budget in (4000, 9000, "1MiB"):
+    for budget in (5000, 15_000, "1MiB"):
         found = batchbald(log_probs.repeat(9, 1, 1), 2, budget=budget)
         assert found.indices.tolist() == expected.indices.tolist() and found.indices[0] < 37
     assert batchbald(torch.zeros(5, 2, 1), 5).indices.tolist() == [0, 1, 2, 3, 4]
