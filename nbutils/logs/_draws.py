@@ -18,26 +18,20 @@ class Draws:
         self._seed = None if seed is None else whole_number(seed, "seed", 0)
         self._generation = generation
         self._rng: np.random.Generator | None = None
-        self._streams: set[str] = set()
+        self.streams: set[str] = set()
 
     @property
     def rng(self) -> np.random.Generator:
-        if self._rng is None:
-            entropy = [
-                secrets.randbits(128) if self._seed is None else self._seed,
-                own_rank(),
-                self._generation,
-            ]
-            self._rng = np.random.Generator(
-                np.random.PCG64(np.random.SeedSequence(entropy[0], spawn_key=entropy[1:]))
-            )
-            self._streams.add("/".join(map(str, entropy)))
+        while self._rng is None:
+            entropy, rank = secrets.randbits(128) if self._seed is None else self._seed, own_rank()
+            stream = f"{entropy}/{rank}/{self._generation}"
+            if stream in self.streams:  # merged in while this log was still empty
+                self._generation += 1
+                continue
+            sequence = np.random.SeedSequence(entropy, spawn_key=(rank, self._generation))
+            self._rng = np.random.Generator(np.random.PCG64(sequence))
+            self.streams.add(stream)
         return self._rng
-
-    @property
-    def streams(self) -> set[str]:
-        _ = self.rng
-        return self._streams
 
     def restarted(self) -> "Draws":
         return Draws(self._seed, self._generation + 1)
@@ -48,13 +42,13 @@ class Draws:
             "seed": self._seed,
             "generation": self._generation,
             "rng": state,
-            "streams": sorted(self._streams),
+            "streams": sorted(self.streams),
         }
 
     @classmethod
     def parse(cls, plain: Mapping[str, Any]) -> "Draws":
         draws = cls(plain["seed"], plain["generation"])
-        draws._streams = set(plain["streams"])
+        draws.streams = set(plain["streams"])
         if plain["rng"]:
             draws._rng = np.random.Generator(np.random.PCG64(0))
             draws._rng.bit_generator.state = json.loads(plain["rng"])

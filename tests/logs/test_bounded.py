@@ -168,6 +168,13 @@ def test_a_row_beyond_the_budget_is_refused_and_changes_nothing():
     assert kept(log.append(batch(50, 99))) == kept(twin.append(batch(50, 99)))
 
 
+def test_an_empty_log_does_not_repeat_the_draws_of_one_merged_into_it():
+    log = (
+        BoundedLog("1MiB", seed=1).merge(BoundedLog("1MiB", seed=1).append(batch(0, 9))).append(batch(9, 18))
+    )
+    assert len(log.state_dict()["priorities"].unique()) == 18
+
+
 def test_unfair_merges_are_refused():
     log = BoundedLog(1000, seed=1).append(batch(0, 9))
     other = BoundedLog(1000).append(batch(0, 9))

@@ -62,9 +62,8 @@ def run_all_cells(page, address):
     panel = "window.jupyterapp?.shell.currentWidget"
     page.wait_for_function(f"{panel}?.sessionContext?.session?.kernel?.status === 'idle'")
     # Draw every cell, and not only those in view.
-    page.evaluate(
-        f"{panel}.content.notebookConfig = {{...{panel}.content.notebookConfig, windowingMode: 'none'}}"
-    )
+    notebook = page.evaluate_handle(f"{panel}.content")
+    notebook.evaluate("book => { book.notebookConfig = {...book.notebookConfig, windowingMode: 'none'} }")
     page.evaluate("window.jupyterapp.commands.execute('notebook:run-all-cells')")
 
 

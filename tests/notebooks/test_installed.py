@@ -31,10 +31,11 @@ def test_run_and_lab(tmp_path, source):
         shutil.copytree(ROOT / name, clone / name, ignore=shutil.ignore_patterns("__pycache__"))
     for name in ("pyproject.toml", "README.md"):
         shutil.copy(ROOT / name, clone)
-    # The dependencies are borrowed, which saves gigabytes. Their folder's link to the checkout is not followed.
+    # Borrow the dependencies, which saves gigabytes. Their folder's link to the checkout is not followed.
     venv.create(tmp_path / "env", symlinks=True)
     (site_packages,) = (tmp_path / "env").glob("lib/python*/site-packages")
     (site_packages / "dependencies.pth").write_text(sysconfig.get_path("purelib"))
+    (tmp_path / "env" / "share").symlink_to(Path(sys.prefix, "share"))
 
     if source == "wheel":
         call(sys.executable, "-m", "hatchling", "build", "-t", "wheel", cwd=clone)
