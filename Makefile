@@ -24,7 +24,7 @@ lint: $(READY)
 	$(BIN)/python -m ruff format --check .
 	$(BIN)/python -m mypy
 
-# Rewrites the outputs saved in notebooks/ and outputs/reference/.
+# Rewrites the outputs saved in notebooks/ and outputs/reference/, and the figures in the docs.
 refresh: peers
 	$(BIN)/python scripts/refresh.py $(ARGS)
 

@@ -1,4 +1,4 @@
-"""Runs notebooks with their defaults, and saves the outputs in notebooks/ and outputs/reference/.
+"""Runs notebooks with their defaults; saves the outputs in notebooks/, outputs/reference/ and the docs.
 
 Usage: python scripts/refresh.py [NAME...]
 """
@@ -7,6 +7,7 @@ import shutil
 import sys
 from pathlib import Path
 
+import figures
 import nbformat
 
 from nbutils.lab.runner.batch import claim_folder, run_tasks
@@ -39,6 +40,7 @@ def main(names: list[str]) -> int:
     for task in tasks:
         if task.status == "ok":
             save(task, root / task.folder)
+    figures.write()
     return code
 
 

@@ -7,7 +7,7 @@ import pytest
 import yaml
 
 ROOT = Path(__file__).parents[1]
-LIBRARY = [name for name in ("memory", "streaming", "logs", "active") if (ROOT / "nbutils" / name).is_dir()]
+LIBRARY = ["memory", "streaming", "logs", "active"]
 
 
 def test_the_conda_and_pip_environments_agree():
