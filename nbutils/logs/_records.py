@@ -16,7 +16,7 @@ from torch import Tensor
 
 from nbutils._core.batches import is_array
 from nbutils._core.values import as_tensor
-from nbutils.logs._columns import Column, Columns, Schema, require_distinct
+from nbutils.logs._columns import Column, Columns, Schema, Spec, require_distinct
 from nbutils.logs._padding import Padding
 
 Fields = Mapping[str, bool | Callable[[Any], Any]]
@@ -70,7 +70,10 @@ class RecordReader:
             elif name in columns:
                 raise ValueError(f"two fields are both called {name!r}")
             else:
-                columns[name] = self._column(name, value)
+                try:
+                    columns[name] = _in_known_dtype(self._column(name, value), value, known.get(name))
+                except TypeError as error:
+                    raise TypeError(f"{error}. To drop it, pass fields={{{name!r}: False}}") from None
         return columns
 
     def _leaves(self, name: str, value: Any, already_applied: bool = False) -> Iterator[tuple[str, Any]]:
@@ -83,7 +86,7 @@ class RecordReader:
             except Exception as error:
                 error.add_note(f"This came from the function given for field {own_name!r}.")
                 raise
-        if value is None or action is False:
+        if value is None or action is False or _is_key_value_cache(value):
             self._unmatched -= {other for other in self._unmatched if other.startswith(f"{name}.")}
         elif (children := _children(value, top=not name)) is None:
             yield name or _UNNAMED, value
@@ -148,6 +151,24 @@ def _children(value: Any, top: bool) -> Any:
         if (values or not value) and any(all(isinstance(item, kind) for item in values) for kind in kinds):
             return None
     return None if value and all(isinstance(item, plain) for item in value) else enumerate(value)
+
+
+def _is_key_value_cache(value: Any) -> bool:
+    """A Hugging Face decoder returns its working state among its outputs."""
+    return any(base.__module__ == "transformers.cache_utils" for base in type(value).__mro__)
+
+
+def _in_known_dtype(column: Column, value: Any, known: Spec | None) -> Column:
+    """Python's numbers have no dtype of their own: `loss = 0` fits a float field, and `[]` fits any."""
+    if column.text or is_array(value) or isinstance(value, np.generic) or _is_list_of_arrays(value):
+        return column
+    if not column.values.numel():
+        return replace(column, values=column.values.to(known.dtype if known else torch.int64))
+    return (
+        replace(column, values=column.values.to(known.dtype))
+        if known and known.dtype.is_floating_point
+        else column
+    )
 
 
 def _is_list_of_arrays(value: Any) -> bool:

@@ -95,6 +95,23 @@ def test_a_loaders_list_is_fields_and_a_list_of_sequences_is_rows(make, size):
     assert found["tokens"].shape == (size + 2, 2)
 
 
+def test_python_numbers_and_empty_lists_take_the_fields_dtype(make):
+    log = make().append({"loss": torch.tensor(0.5), "tokens": [[], []]})
+    rows = rows_of(log.append({"loss": 0, "tokens": [[3], []]}).append({"loss": 0.25, "tokens": [[]]}))
+    assert rows["loss"].tolist() == [0.5, 0.5, 0, 0, 0.25] and rows.lengths("tokens").tolist() == [
+        0,
+        0,
+        1,
+        0,
+        0,
+    ]
+
+
+def test_a_decoders_cache_is_left_out(make):
+    cache = type("DynamicCache", (), {"__module__": "transformers.cache_utils"})()
+    assert list(rows_of(make().append({"logits": torch.ones(2), "past_key_values": cache}))) == ["logits"]
+
+
 def test_strings(make):
     names = ["", "café/ü.png", "=1+1", "a\0", "\udcff"]
     log = make().append({"file": tuple(names)}).append({"file": [Path("x" * 50)]})

@@ -1,6 +1,7 @@
 """The HTML pages of a run. They need no network."""
 
 import copy
+import re
 from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
@@ -53,11 +54,10 @@ def write_page(task: Task, root: Path) -> None:
         nbformat.write(nbformat.validator.normalize(notebook)[1], path)
     exporter = HTMLExporter(template_name="basic", exclude_anchor_links=True, exclude_output_prompt=True)
     body, _ = exporter.from_notebook_node(without_widgets(notebook))
-    page = (
-        _templates()
-        .get_template("notebook.html")
-        .render(task=task, body=body, up="../" * len(task.folder.parts))
-    )
+    up = "../" * len(task.folder.parts)
+    # A link to a neighbouring notebook leads to its page.
+    body = re.sub(r'href="(\w+)\.ipynb"', rf'href="{up}\1/\1.html"', body)
+    page = _templates().get_template("notebook.html").render(task=task, body=body, up=up)
     path.with_suffix(".html").write_text(page, encoding="utf-8")
 
 
