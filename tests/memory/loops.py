@@ -247,6 +247,14 @@ def list_that_is_cleared(steps):
 
 
 @clean
+def list_that_lasts_an_epoch(steps):
+    for step in steps:
+        if step % 12 == 0:
+            outputs = []
+        outputs.append(torch.ones(512, 1024))
+
+
+@clean
 def views_of_one_data_set(steps):
     data, seen = torch.ones(4096, 1024), []
     for step in steps:

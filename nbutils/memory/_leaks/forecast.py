@@ -11,6 +11,10 @@ from nbutils.memory._leaks.source import short_location, text_of
 UNATTRIBUTED = "(unattributed)"
 
 _MOST_SHOWN = 5
+_MOSTLY_HOLES = (
+    "Most of the growth has no holder. Small things that are kept between large temporaries can fragment the "
+    "heap, so try keeping Python numbers, or writing into a tensor made beforehand."
+)
 _ADVICE = {
     "graph": "It keeps each step's autograd graph. Store .item() or .detach(), and run evaluation under "
     "torch.no_grad().",
@@ -68,13 +72,15 @@ class Forecast:
     def advice(self) -> str:
         if self.culprits:
             first = self.culprits[0]
+            if first.holder != UNATTRIBUTED and 10 * first.bytes_per_step < self.culprits[-1].bytes_per_step:
+                return f"{_ADVICE[first.kind]} {_MOSTLY_HOLES}"
             return _ADVICE[UNATTRIBUTED if first.holder == UNATTRIBUTED else first.kind]
         if not self.timeline:
             return "Run at least 6 steps; 24 make a full study."
         if not self.conclusive:
             return (
-                "Either memory rose with no holder, which batches of new shapes cause for a while, or "
-                "there were too many objects to visit. Watch again later in the run."
+                "Either memory rose with no holder, as it does for a while with a new heap or new batch "
+                "shapes, or there were too many objects to visit. Watch again later in the run."
             )
         return "A leak that starts later, or in another process such as a DataLoader worker, would not show."
 
@@ -84,9 +90,11 @@ class Forecast:
             return f"{verdict} {self.timeline[-1][0] if self.timeline else self.steps} steps."
         first, memory = self.culprits[0], "memory" if self.device == "cpu" else f"{self.device} memory"
         subject = "Something" if first.holder == UNATTRIBUTED else f"`{first.holder}` ({first._where()})"
+        more = self.bytes_per_step > 1.1 * first.bytes_per_step
+        in_all = f", and the process {format_size(self.bytes_per_step)}" if more else ""
         return (
-            f"{subject} grows {format_size(first.bytes_per_step)} a step. If this continues, you will run "
-            f"out of {memory} near step {self.failing_step:,}, having grown by "
+            f"{subject} grows {format_size(first.bytes_per_step)} a step{in_all}. If this continues, you "
+            f"will run out of {memory} near step {self.failing_step:,}, having grown by "
             f"{format_size(self.limit or 0)}."
         )
 

@@ -24,6 +24,7 @@ class Reading(NamedTuple):
     peak: int
     limit: int
     mapped: int  # addresses, whether written to yet or not
+    holes: int  # those of them that the heap holds free
 
 
 @dataclass
@@ -44,7 +45,7 @@ def forecast(looks: Sequence[Look], steps: int) -> Forecast:
 def _for_device(looks: Sequence[Look], device: str, steps: int) -> Forecast:
     looks = [look for look in looks if device in look.readings]
     at, now = [look.step for look in looks], looks[-1].readings[device]
-    culprits, churn, copied = [], 0.0, 0
+    culprits, small, churn, copied = [], [], 0.0, 0
     growing = list(_growing_holders(looks, device))
     resizing = sum(not multiplies for _, _, _, multiplies in growing)
     for holder, history, rate, multiplies in growing:
@@ -55,10 +56,13 @@ def _for_device(looks: Sequence[Look], device: str, steps: int) -> Forecast:
         # One tensor that gets larger may just be a longer batch, unless it is built from its old self.
         if multiplies or (line and line.stores and (line.joins or resizing == 1)):
             kind = _kind_of(history)
+            file, number = line[:2] if line else _loop_line(looks[-1].walk)
+            culprit = Culprit(holder.name, file, number, max(1, round(rate)), kind)
             if rate >= _HOLDER_FLOOR or kind == "graph":
-                file, number = line[:2] if line else _loop_line(looks[-1].walk)
-                culprits.append(Culprit(holder.name, file, number, round(rate), kind))
+                culprits.append(culprit)
                 copied += 0 if multiplies else round(rate)  # while it is rebuilt, it exists twice
+            elif kind != "other":
+                small.append(culprit)
         else:
             churn += history[-1].total - history[0].total
     churn = max(churn, _churn(looks, device))
@@ -68,10 +72,14 @@ def _for_device(looks: Sequence[Look], device: str, steps: int) -> Forecast:
     rest = _unattributed_rate(looks, device, strict=not culprits)
     floor = max(_UNATTRIBUTED_FLOOR, 0.05 * attributed)
     # Batches of new shapes grow the heap and the kernel caches for a while, by many times their own size.
-    unexplained = rest >= (max(floor, MiB, 2 * churn) if churn > _HOLDER_FLOOR else floor)
-    if unexplained:
+    bar = max(floor, MiB, 2 * churn) if churn > _HOLDER_FLOOR else floor
+    # A heap can take a whole study to settle, so holes need a cause, or must grow without a pause.
+    in_use = _unattributed_rate(looks, device, strict=True, less_holes=True)
+    unceasing = all(earlier < later for earlier, later in pairwise(used))
+    if rest >= bar and (culprits or small or in_use >= bar or unceasing):
+        culprits += [] if culprits else small
         culprits.append(Culprit(UNATTRIBUTED, *_loop_line(looks[-1].walk), round(rest), "other"))
-    # By name first: holes in the heap are a side effect of the holder that causes them.
+    # The named ones first: holes in the heap are a side effect of the holder that causes them.
     culprits.sort(key=lambda culprit: (culprit.holder == UNATTRIBUTED, -culprit.bytes_per_step))
     rate = sum(culprit.bytes_per_step for culprit in culprits)
     # The high-water mark includes a step's own working memory, if it is this loop that has been raising it.
@@ -102,12 +110,13 @@ def _growing_holders(looks: Sequence[Look], device: str) -> Iterator[tuple[Holde
 
 
 def _holder_rate(steps: list[int], sizes: list[float]) -> float:
-    """Return the growth since the holder last shrank, or 0 if that was recent or the growth has stopped."""
+    """Return the growth since the holder last shrank, or 0 if it gets emptied or has stopped growing."""
     start = max(
         (index for index in range(1, len(sizes)) if sizes[index] < 0.98 * sizes[index - 1]), default=0
     )
     rises = [index for index in range(start + 1, len(sizes)) if sizes[index] > sizes[index - 1]]
-    if start > len(sizes) // 2 or len(rises) < min(3, max(2, len(sizes) - 1)):
+    emptied = any(later < earlier / 2 for earlier, later in pairwise(sizes[1:]))
+    if emptied or start > len(sizes) // 2 or len(rises) < min(3, max(2, len(sizes) - 1)):
         return 0
     # A holder that is filled every few steps has pauses. A longer pause than any before is the end.
     if len(sizes) - rises[-1] > max(later - earlier for earlier, later in pairwise(rises)):
@@ -115,11 +124,11 @@ def _holder_rate(steps: list[int], sizes: list[float]) -> float:
     return max(0, sizes[rises[-1]] - sizes[rises[0]]) / (steps[rises[-1]] - steps[rises[0]])
 
 
-def _unattributed_rate(looks: Sequence[Look], device: str, strict: bool) -> float:
+def _unattributed_rate(looks: Sequence[Look], device: str, strict: bool, less_holes: bool = False) -> float:
     """Both counts must grow: filling in a `torch.empty` makes pages resident, but maps no more of them."""
     held = [look.walk.totals[device] for look in looks]
     readings = [look.readings[device] for look in looks]
-    counts = [reading.used for reading in readings], [reading.mapped for reading in readings]
+    counts = [reading.used for reading in readings], [r.mapped - less_holes * r.holes for r in readings]
     steps = [look.step for look in looks]
     return min(
         _steady_rate(steps, [a - b for a, b in zip(count, held, strict=True)], strict) for count in counts

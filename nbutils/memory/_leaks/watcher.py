@@ -14,7 +14,7 @@ from nbutils.memory._info import available_memory
 from nbutils.memory._leaks.forecast import Forecast
 from nbutils.memory._leaks.trend import FEWEST_LOOKS, Look, Reading, forecast
 from nbutils.memory._leaks.walk import Holder, Walk
-from nbutils.memory._process import proc_status, unreclaimable
+from nbutils.memory._process import free_heap, proc_status, unreclaimable
 from nbutils.memory._tracking import read_counter
 
 T = TypeVar("T")
@@ -80,7 +80,8 @@ class Watcher:
             baseline = self._baselines.setdefault(device, used)
             grown = used - baseline
             limit = self._limit if self._limit and device == main else grown + available_memory(device)
-            readings[device.type] = Reading(grown, highest - (counted - used) - baseline, limit, mapped)
+            peak, holes = highest - (counted - used) - baseline, free_heap() if status else 0
+            readings[device.type] = Reading(grown, peak, limit, mapped, holes)
         return readings
 
     def _warn(self, result: Forecast) -> None:
