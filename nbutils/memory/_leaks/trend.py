@@ -75,7 +75,8 @@ def _for_device(looks: Sequence[Look], device: str, steps: int) -> Forecast:
     bar = max(floor, MiB, 2 * churn) if churn > _HOLDER_FLOOR else floor
     # A heap can take a whole study to settle, so holes need a cause, or must grow without a pause.
     in_use = _unattributed_rate(looks, device, strict=True, less_holes=True)
-    unceasing = all(earlier < later for earlier, later in pairwise(used))
+    unheld = [size - look.walk.totals[device] for size, look in zip(used, looks, strict=True)]
+    unceasing = all(later - earlier > bar for earlier, later in pairwise(unheld[1:]))
     if rest >= bar and (culprits or small or in_use >= bar or unceasing):
         culprits += [] if culprits else small
         culprits.append(Culprit(UNATTRIBUTED, *_loop_line(looks[-1].walk), round(rest), "other"))
