@@ -36,8 +36,8 @@ def race(rivals: Mapping[str, Callable[[], Any]], rounds: int = 3, seconds: floa
     samples: dict[str, list[float]] = {name: [] for name in rivals}
     for _ in range(rounds):
         for name, function in rivals.items():
-            turn = [seconds_of(function)]
-            while sum(turn) < seconds:
+            end, turn = time.perf_counter() + seconds, [seconds_of(function)]
+            while time.perf_counter() < end:
                 turn.append(seconds_of(function))
             samples[name] += turn[1:] or turn
     return {name: statistics.median(times) for name, times in samples.items()}
