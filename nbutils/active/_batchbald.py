@@ -24,6 +24,7 @@ from nbutils.active._pool import as_pool, block_values, checked_blocks, float64_
 # Equal points can differ by rounding, depending on where in a block they fall.
 _TIE = 1e-12
 _PROBES = 16
+_FLOAT32_SLACK = 1e-3
 
 
 @dataclass(frozen=True, eq=False)
@@ -97,7 +98,8 @@ def _update_gains(gains: Tensor, noise: Tensor, joint: JointLabels, pool: Tensor
     """Work out what each point would add now, unless it cannot be the best.
 
     An exact gain only falls as more is picked. So a point whose last gain is below another's new one keeps
-    that old value, and the picks are those of scoring every point.
+    that old value, and the picks are those of scoring every point. The others are scored in float32 first,
+    and again in float64 if they come close.
     """
     bar, step = -math.inf, max(_PROBES, values // 8)
     # The rule holds for probabilities that sum to 1, and these may be off by the tolerance.
@@ -108,7 +110,20 @@ def _update_gains(gains: Tensor, noise: Tensor, joint: JointLabels, pool: Tensor
             rows = old.topk(min(_PROBES, len(old))).indices + start
             bar = (joint.entropies_given_these(pool, rows, values) - noise[rows]).max().item()
         rows = (old >= bar - slack).nonzero().flatten() + start
+        if len(rows) > _PROBES and _float32_is_honest(gains.device):
+            gains[rows] = joint.entropies_given_these(pool, rows, values, torch.float32) - noise[rows]
+            rows = rows[gains[rows] >= gains[rows].max() - _FLOAT32_SLACK]
         gains[rows] = joint.entropies_given_these(pool, rows, values) - noise[rows]
+
+
+def _float32_is_honest(device: torch.device) -> bool:
+    """The user may have allowed float32 products to be done in fewer bits."""
+    try:
+        return torch.get_float32_matmul_precision() == "highest" and not torch.is_autocast_enabled(
+            device.type
+        )
+    except RuntimeError:  # the precision was set for one backend only
+        return False
 
 
 def _best(gains: Tensor, offset: int, group: Group) -> tuple[int, float]:

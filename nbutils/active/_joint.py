@@ -8,7 +8,7 @@ from torch import Tensor
 from nbutils.active._pool import block_values, float64_empty
 
 # A product of two such probabilities is still a normal float: denormals are slow, and zero has no log.
-_TINY = 1e-150
+_TINY = {torch.float64: 1e-150, torch.float32: 1e-18}
 
 
 class JointLabels:
@@ -74,20 +74,26 @@ class JointLabels:
     def is_exact(self) -> bool:
         return self._generator is None
 
-    def entropies_given_these(self, pool: Tensor, rows: Tensor, values: int) -> Tensor:
+    def entropies_given_these(
+        self, pool: Tensor, rows: Tensor, values: int, dtype: torch.dtype = torch.float64
+    ) -> Tensor:
         """Return the expected entropy of the label of each of `rows`, once the picked labels are known."""
         out = float64_empty(pool, len(rows))
         if self._posterior_M_K is None:
-            self._posterior_M_K = self._log_posterior_M_K.exp().clamp_(min=_TINY)
-        posterior_M_K, classes = self._posterior_M_K, self._classes
+            self._posterior_M_K = self._log_posterior_M_K.exp().clamp_(min=_TINY[torch.float64])
+        posterior_M_K, classes = self._posterior_M_K.to(dtype).clamp_(min=_TINY[dtype]), self._classes
         values = min(values, block_values(pool))
         outcomes = max(1, min(len(posterior_M_K), 256, values // classes))
         points = max(1, min(len(rows), values // (classes * max(outcomes, self._samples))))
-        scratch = float64_empty(pool, 2, outcomes * points * classes)
-        tiles = list(zip(posterior_M_K.split(outcomes), self._weights_M.split(outcomes), strict=True))
+        scratch = posterior_M_K.new_empty(2, outcomes * points * classes)
+        tiles = list(
+            zip(posterior_M_K.split(outcomes), self._weights_M.to(dtype).split(outcomes), strict=True)
+        )
         for start in range(0, len(rows), points):
             block = pool[rows[start : start + points].to(pool.device)].to(out.device).transpose(0, 1)
-            probs_K_NC = float64_empty(pool, *block.shape).copy_(block).exp_().clamp_(min=_TINY).flatten(1)
+            probs_K_NC = (
+                scratch.new_empty(block.shape).copy_(block).exp_().clamp_(min=_TINY[dtype]).flatten(1)
+            )
             total_NC = probs_K_NC.new_zeros(probs_K_NC.shape[1])
             for posterior, weights in tiles:
                 predicted, logs = scratch[:, : len(weights) * len(total_NC)].view(2, len(weights), -1)

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from scipy.special import entr
 from support import MiB
 
-from nbutils.active import batchbald, mutual_information
+from nbutils.active import _batchbald, batchbald, mutual_information
 from nbutils.active._joint import JointLabels
 from nbutils.memory import run_capped
 
@@ -48,8 +48,12 @@ def test_against_brute_force_in_any_budget(device, shape, sharpness, budget):
 def test_skipping_hopeless_points_changes_no_pick(monkeypatch, dtype, sharpness):
     log_probs = pool(3000, 12, 3, sharpness=sharpness).to(dtype)
     found = batchbald(log_probs, 5, budget="100KiB")
+    sampled = batchbald(log_probs, 7, num_samples=200, generator=torch.Generator().manual_seed(0))
     monkeypatch.setattr(JointLabels, "is_exact", False)
-    assert found.indices.tolist() == batchbald(log_probs, 5).indices.tolist()
+    monkeypatch.setattr(_batchbald, "_float32_is_honest", lambda _: False)
+    torch.testing.assert_close(vars(found), vars(batchbald(log_probs, 5)), rtol=0, atol=1e-12)
+    every = batchbald(log_probs, 7, num_samples=200, generator=torch.Generator().manual_seed(0))
+    torch.testing.assert_close(vars(sampled), vars(every), rtol=0, atol=1e-12)
 
 
 def test_ties_go_to_the_lowest_index_in_any_block():
