@@ -38,7 +38,7 @@ def setting() -> str:
 def headline() -> str:
     score = table("score").set_index(["task", "method"])
     rows = [
-        {"Work": work, "ms": score.our_ms[key], "Beside": key[1], "Speed-up": f"{score.times_ours[key]:.1f}×"}
+        {"Work": work, "ms": score.our_ms[key], "Beside": key[1], "Speed-up": f"{score.times_ours[key]:.3g}×"}
         for key, work in HEADLINES.items()
     ]
     return f"{setting()} [Benchmarks](docs/benchmarks.md) has the rest.\n\n{markdown(pd.DataFrame(rows))}"
