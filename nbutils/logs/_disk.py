@@ -173,7 +173,9 @@ def read_log(
     if not folder.is_dir():
         raise ValueError(f"there is no folder {str(path)!r}: pass the path that the DiskLog was given")
     found = shards.find_shards(folder)
-    if not found and any(entry.name not in (shards.LOCK_FILE, ".unfinished") for entry in folder.iterdir()):
+    if not found and any(
+        entry.name not in (shards.LOCK_FILE, shards.UNFINISHED) for entry in folder.iterdir()
+    ):
         raise ValueError(f"{str(path)!r} holds no shard of a DiskLog")
     schema = shards.latest_schema(found) or {}
     return _read(

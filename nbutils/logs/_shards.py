@@ -20,7 +20,7 @@ LOCK_FILE = "writer.lock"
 
 _FORMAT, _VERSION = "nbutils-log", 1
 _NAME = re.compile(r"rows-(\d{12,})-(\d{12,})\.safetensors")
-_UNFINISHED = ".unfinished"
+UNFINISHED = ".unfinished"
 
 
 class DamagedShard(ValueError):
@@ -96,7 +96,7 @@ def latest_schema(shards: list[Shard]) -> Schema | None:
 
 
 def remove_unfinished(folder: Path) -> None:
-    shutil.rmtree(folder / _UNFINISHED, ignore_errors=True)
+    shutil.rmtree(folder / UNFINISHED, ignore_errors=True)
 
 
 def write_shard(folder: Path, start: int, stop: int, columns: Columns, log_schema: Schema) -> None:
@@ -111,7 +111,7 @@ def write_shard(folder: Path, start: int, stop: int, columns: Columns, log_schem
         "crc32": {name: _checksum(tensor) for name, tensor in tensors.items()},
     }
     text = json.dumps(about)
-    unfinished = folder / _UNFINISHED / "shard"
+    unfinished = folder / UNFINISHED / "shard"
     try:
         unfinished.parent.mkdir(exist_ok=True)
         save_file(

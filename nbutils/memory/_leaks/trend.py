@@ -49,10 +49,10 @@ def _for_device(looks: Sequence[Look], device: str, steps: int) -> Forecast:
     growing = list(_growing_holders(looks, device))
     resizing = sum(not multiplies for _, _, _, multiplies in growing)
     for holder, history, rate, multiplies in growing:
-        line = _line_of(holder, looks[-1].walk)
         room = looks[-1].walk.room_left.get(holder)
         if room is not None and room * history[-1].total < now.limit - now.peak:
             continue
+        line = _line_of(holder, looks[-1].walk)
         # One tensor that gets larger may just be a longer batch, unless it is built from its old self.
         if multiplies or (line and line.stores and (line.joins or resizing == 1)):
             kind = _kind_of(history)
