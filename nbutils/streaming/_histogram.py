@@ -114,12 +114,12 @@ def _count(pieces: list[Tensor], edges: np.ndarray) -> np.ndarray:
     inner = limits[1:-1] if len(edges) > 4 else edges
     low, high = float(inner[0]), float(inner[-1])
     widths = np.diff(inner / 2)
-    tiny = 0.0 if widths.min() >= widths.max() / 16 else float(np.abs(inner[inner != 0]).min())
+    tiny = 0.0 if widths.min() >= widths.max() / 16 else float(np.abs(inner[inner != 0]).min()) / 2
 
     def with_kernel(x: np.ndarray, table: np.ndarray) -> None:
         from nbutils.streaming._kernels import bins
 
-        bins.count(x, limits, low, high, tiny, table)
+        bins.count(x, limits, (low, high, tiny), table)
 
     def with_torch(x: Tensor) -> Tensor:
         x = x.double().nan_to_num(-math.inf, math.inf, -math.inf)

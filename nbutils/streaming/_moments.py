@@ -3,12 +3,14 @@
 from collections.abc import Mapping
 from typing import Any, Self
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from nbutils._core.checks import real_number, whole_number
 from nbutils._core.state import Stateful
 from nbutils._core.values import as_tensor
+from nbutils.streaming._backend import has_kernels
 from nbutils.streaming._moment_blocks import Moments, block_moments, combine
 
 
@@ -85,7 +87,11 @@ class RunningMoments(Stateful):
         return moments.m2.clamp(min=0) / (moments.n - correction)
 
     def std(self, correction: float = 0) -> Tensor:
-        return self.var(correction).sqrt()
+        variance = self.var(correction)
+        if has_kernels(variance):
+            # After set_num_threads, even a tiny torch.sqrt leaves threads spinning on the kernel's cores.
+            return torch.from_numpy(np.sqrt(variance.numpy()))
+        return variance.sqrt()
 
     def _filled(self) -> Moments:
         if self._moments is None:

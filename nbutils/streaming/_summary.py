@@ -40,9 +40,9 @@ def summarise(pieces: list[Tensor]) -> Summary:
 
 
 def _with_kernel(x: np.ndarray) -> list[tuple[float, ...]]:
-    from nbutils.streaming._kernels import bins
+    from nbutils.streaming._kernels import summary
 
-    return map_threads(lambda span: bins.summarise(x[span[0] : span[1]]), spans(len(x), len(x)))
+    return map_threads(lambda span: summary.summarise(x[span[0] : span[1]]), spans(len(x), len(x)))
 
 
 def _with_torch(x: Tensor) -> tuple[float, ...]:
@@ -65,6 +65,12 @@ def _positions() -> np.ndarray:
     return (np.arange(SAMPLE_SIZE) + np.random.default_rng(0).random(SAMPLE_SIZE)) / SAMPLE_SIZE
 
 
+def _take(x: Tensor, index: np.ndarray) -> Tensor:
+    if has_kernels(x) and x.is_contiguous():  # torch would leave its threads spinning on the kernel's cores
+        return torch.from_numpy(x.numpy().take(index))
+    return x.take(torch.from_numpy(index).to(x.device))
+
+
 def sorted_sample(pieces: list[Tensor], summary: Summary) -> np.ndarray:
     """Return the finite values in order: all of them, or a fixed subsample of a large tensor."""
     total, start, parts = sum(piece.numel() for piece in pieces), 0, []
@@ -72,8 +78,8 @@ def sorted_sample(pieces: list[Tensor], summary: Summary) -> np.ndarray:
         size = piece.numel()
         if total > SAMPLE_SIZE:
             at = (_positions() * total).astype(np.int64) - start
-            index = torch.from_numpy(at[at.searchsorted(0) : at.searchsorted(size)]).to(piece.device)
-            piece = as_integers(piece).take(index).view(piece.dtype)
+            index = at[at.searchsorted(0) : at.searchsorted(size)]
+            piece = _take(as_integers(piece), index).view(piece.dtype)
         parts.append(as_float(piece).cpu().numpy().ravel())
         start += size
     sample = np.concatenate(parts)

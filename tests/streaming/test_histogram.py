@@ -6,7 +6,7 @@ from fractions import Fraction
 import numpy as np
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import assume, given
 from hypothesis import strategies as st
 from support import MiB
 from value_strategies import as_float64, layouts_of, tensors
@@ -60,6 +60,28 @@ def test_given_edges_that_values_sit_on(device, x, more):
     result = histogram(x.to(device), edges)
     assert result.edges.tolist() == np.unique(edges).tolist()
     assert_counts_match(result, x, covers=False)
+
+
+@given(
+    ends=st.lists(
+        st.floats(allow_nan=False, allow_infinity=False) | st.floats(-3, 3), min_size=2, max_size=2
+    ),
+    bins=st.integers(1, 40),
+    spacing=st.sampled_from(["even", "geometric", "crowded"]),
+    dtype=st.sampled_from([np.float32, np.float64]),
+)
+def test_many_values_on_and_beside_every_edge(device, ends, bins, spacing, dtype):
+    """A long tensor is counted by another kernel than a short one, and float32 against rounded edges."""
+    shares = np.linspace(0, 1, bins + 1)
+    shares = {"even": shares, "geometric": 1e-9**shares, "crowded": shares**20}[spacing]
+    with np.errstate(all="ignore"):
+        edges = np.unique(np.nan_to_num(ends[0] * (1 - shares) + ends[1] * shares))
+        on = edges.astype(dtype)
+        beside = [np.nextafter(on, dtype(side)) for side in (-np.inf, np.inf)]
+    assume(len(edges) > 1)
+    values = np.concatenate([on, *beside, np.array([0.0, -0.0, np.nan, np.inf, -np.inf], dtype)])
+    x = torch.from_numpy(np.resize(values, 20_003))
+    assert_counts_match(histogram(x.to(device), edges), x, covers=False)
 
 
 @pytest.mark.parametrize("rule", RULES)

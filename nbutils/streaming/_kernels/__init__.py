@@ -5,7 +5,7 @@ import importlib
 
 def load_all() -> None:
     """Compile every kernel, or load it from the cache, by running it on a few values."""
-    for name in ("moments", "bins", "digits"):
+    for name in ("moments", "summary", "bins", "digits"):
         module = importlib.import_module(f"{__name__}.{name}")
         for dtype in ("float32", "float64"):
             module.exercise(dtype)

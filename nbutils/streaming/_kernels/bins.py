@@ -1,48 +1,19 @@
-"""The two passes of a histogram: a summary of the values, then their counts between edges."""
+"""The second pass of a histogram: counting the values between edges.
+
+A span is cut into more cells than there are bins, and arithmetic finds a value's cell. Only the edges in that
+cell are left to compare with.
+"""
 
 import numpy as np
 
 from nbutils.streaming._kernels.jit import kernel
 
-_RUN = 1024
-_MAGNITUDE = 2**63 - 1
+# Low, high and tiny. Cells are even if tiny is zero, and otherwise logarithmic from that magnitude up.
+Span = tuple[float, float, float]
 
-
-@kernel()
-def _flipped(bits: int) -> int:
-    """Turn a float64's bits into an integer that sorts as the float does, or back."""
-    return bits ^ ((bits >> 63) & _MAGNITUDE)
-
-
-@kernel(reorder_sums=True)
-def _summary_of_run(x: np.ndarray) -> tuple[float, float, float, float]:
-    # The extremes are taken as integers: a floating-point minimum is not vectorised.
-    low, high, total, squares = _MAGNITUDE, -_MAGNITUDE, 0.0, 0.0
-    for i in range(x.size):
-        value = np.float64(x[i])
-        key = _flipped(np.float64(value).view(np.int64))
-        low, high, total, squares = min(low, key), max(high, key), total + value, squares + value * value
-    return np.int64(_flipped(low)).view(np.float64), np.int64(_flipped(high)).view(np.float64), total, squares
-
-
-@kernel()
-def summarise(x: np.ndarray) -> tuple[float, float, float, float, int, int, int]:
-    """Return the min, max, sum and sum of squares of the finite values, and the NaNs, +infs and -infs."""
-    low, high, total, squares = np.inf, -np.inf, 0.0, 0.0
-    nan = posinf = neginf = 0
-    for start in range(0, x.size, _RUN):
-        run = x[start : start + _RUN]
-        part = _summary_of_run(run)
-        if not (np.isfinite(part[0]) and np.isfinite(part[1])):
-            nan += np.isnan(run).sum()
-            posinf += (run == np.inf).sum()
-            neginf += (run == -np.inf).sum()
-            run = run[np.isfinite(run)]
-            if run.size == 0:
-                continue
-            part = _summary_of_run(run)
-        low, high, total, squares = min(low, part[0]), max(high, part[1]), total + part[2], squares + part[3]
-    return low, high, total, squares, nan, posinf, neginf
+# Short enough that the next run is being fetched while this one is counted.
+_RUN = 256
+_MOST_CELLS = 2**14
 
 
 @kernel()
@@ -53,44 +24,50 @@ def _signed_log(value: float, tiny: float) -> int:
 
 
 @kernel()
-def _find_cells(x: np.ndarray, low: float, high: float, tiny: float, last: int, out: np.ndarray) -> None:
-    """Map values to cells 0..last. Any map that never decreases is correct; an even one is fast."""
+def _find_cells(x: np.ndarray, span: Span, last: int, out: np.ndarray) -> None:
+    """Map values to cells 0..last; those at the ends are for values beyond the span, and NaN goes to 0.
+
+    Any map that never decreases is correct, so rounding does no harm.
+    """
+    low, high, tiny = span
     if tiny == 0:
-        scale = min(last / (high / 2 - low / 2), 1e308)
+        real, limits = x.dtype.type, np.finfo(x.dtype)
+        scale = real(min(max((last - 2) / (high / 2 - low / 2), limits.tiny), limits.max))
+        half, start, margin, bottom, top = real(0.5), real(low / 2), real(1.5), real(0), real(last)
         for i in range(x.size):
-            position = (x[i] * 0.5 - low * 0.5) * scale
-            position = position if position > 0 else 0.0
-            out[i] = np.int32(position if position < last else last)
+            position = (x[i] * half - start) * scale + margin
+            position = position if position > bottom else bottom
+            out[i] = np.int32(position if position < top else top)
         return
     first, final = _signed_log(low, tiny), _signed_log(high, tiny)
     shift = 1
-    while (final >> shift) - (first >> shift) > last:
+    while (final >> shift) - (first >> shift) > last - 2:
         shift += 1
     for i in range(x.size):
         key = _signed_log(np.float64(x[i]), tiny)
-        out[i] = min(max((key >> shift) - (first >> shift), 0), last) if x[i] == x[i] else 0
+        out[i] = min(max((key >> shift) - (first >> shift) + 1, 0), last) if x[i] == x[i] else 0
 
 
 @kernel()
-def count(x: np.ndarray, edges: np.ndarray, low: float, high: float, tiny: float, table: np.ndarray) -> None:
-    """Add each value to `table[k]`, where k is the number of edges at or below it; NaN goes to 0.
-
-    The span from `low` to `high` is cut into far more cells than bins. Most cells hold no edge, so their
-    values need no comparison; the others search the few edges inside. Cells are even if `tiny` is zero, and
-    otherwise logarithmic from that magnitude up.
-    """
-    last = max(2, min(x.size // 8, 64 * edges.size, 2**16))
-    cells = np.empty(max(edges.size, _RUN), np.uint32)
-    _find_cells(edges, low, high, tiny, last, cells)
-    before = np.zeros(last + 2, np.uint32)
+def _edges_before(edges: np.ndarray, span: Span, last: int) -> np.ndarray:
+    """Return the number of edges before each cell, and then the number of all."""
+    cells, before = np.empty(edges.size, np.uint32), np.zeros(last + 2, np.uint32)
+    _find_cells(edges, span, last, cells)
     for i in range(edges.size):
         before[cells[i] + 1] += 1
     for cell in range(last + 1):
         before[cell + 1] += before[cell]
-    after = before[1:]
+    return before
+
+
+@kernel()
+def _count_by_search(
+    x: np.ndarray, edges: np.ndarray, span: Span, before: np.ndarray, table: np.ndarray
+) -> None:
+    cells, after = np.empty(_RUN, np.uint32), before[1:]
     for start in range(0, x.size, _RUN):
         run = x[start : start + _RUN]
-        _find_cells(run, low, high, tiny, last, cells)
+        _find_cells(run, span, before.size - 2, cells)
         for i in range(run.size):
             left, right = before[cells[i]], after[cells[i]]
             while left < right:
@@ -102,6 +79,77 @@ def count(x: np.ndarray, edges: np.ndarray, low: float, high: float, tiny: float
             table[left] += 1
 
 
+@kernel()
+def _count_by_sides(
+    x: np.ndarray, edges: np.ndarray, span: Span, before: np.ndarray, table: np.ndarray
+) -> None:
+    """Count either side of the one edge in each cell, in loops so plain that nothing is mispredicted."""
+    size = before.size - 1
+    edge_in = np.full(size, np.nan, x.dtype)
+    for cell in range(size):
+        if before[cell] < before[cell + 1]:
+            edge_in[cell] = edges[before[cell]]
+    slots, nearest = np.empty(_RUN, np.uint32), np.empty(_RUN, x.dtype)
+    tallies = np.zeros((4, 2 * size), np.int64)
+    for start in range(0, x.size, _RUN):
+        run = x[start : start + _RUN]
+        _find_cells(run, span, size - 1, slots)
+        for i in range(run.size):
+            nearest[i] = edge_in[slots[i]]
+        for i in range(run.size):
+            slots[i] = 2 * slots[i] + (nearest[i] <= run[i])
+        _tally(slots, run.size, tallies)
+    for tally in tallies:
+        for slot in range(2 * size):
+            table[before[(slot + 1) // 2]] += tally[slot]
+
+
+@kernel()
+def _tally(slots: np.ndarray, n: int, tallies: np.ndarray) -> None:
+    """Four tallies take turns, so that equal values, like a ReLU's zeros, do not wait for one counter."""
+    a, b, c, d = tallies[0], tallies[1], tallies[2], tallies[3]
+    for group in range(n // 4):
+        i = np.uint64(4 * group)
+        u, v, w, z = slots[i], slots[i + np.uint64(1)], slots[i + np.uint64(2)], slots[i + np.uint64(3)]
+        a[u] += 1
+        b[v] += 1
+        c[w] += 1
+        d[z] += 1
+    for slot in slots[n - n % 4 : n]:
+        a[slot] += 1
+
+
+@kernel()
+def count(x: np.ndarray, edges: np.ndarray, span: Span, table: np.ndarray) -> None:
+    """Add each value to `table[k]`, where k is the number of edges at or below it; NaN goes to 0."""
+    edges, last = _rounded_up(edges, x), 2 * edges.size
+    while last <= min(x.size // 16, _MOST_CELLS):
+        before = _edges_before(edges, span, last)
+        if _most_in_a_cell(before) == 1:
+            _count_by_sides(x, edges, span, before, table)
+            return
+        last *= 4
+    last = max(4, min(x.size // 8, 64 * edges.size, 4 * _MOST_CELLS))
+    _count_by_search(x, edges, span, _edges_before(edges, span, last), table)
+
+
+@kernel()
+def _most_in_a_cell(before: np.ndarray) -> int:
+    most = 0
+    for cell in range(before.size - 1):
+        most = max(most, before[cell + 1] - before[cell])
+    return most
+
+
+@kernel()
+def _rounded_up(edges: np.ndarray, x: np.ndarray) -> np.ndarray:
+    """Return the least numbers of `x`'s dtype at or above `edges`; its values compare alike with both."""
+    rounded = edges.astype(x.dtype)
+    for i in range(edges.size):
+        if rounded[i] < edges[i]:
+            rounded[i] = np.nextafter(rounded[i], x.dtype.type(np.inf))
+    return rounded
+
+
 def exercise(dtype: str) -> None:
-    summarise(np.zeros(1, dtype))
-    count(np.zeros(1, dtype), np.zeros(1), 0.0, 1.0, 0.0, np.zeros(2, np.int64))
+    count(np.zeros(1, dtype), np.zeros(1), (0.0, 1.0, 0.0), np.zeros(2, np.int64))
