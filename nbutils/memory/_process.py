@@ -49,6 +49,21 @@ def trim_heap() -> None:
             ctypes.CDLL(None).malloc_trim(0)
 
 
+class HeapTrimmer:
+    """Call it between batches. It trims the heap if the process has grown by `slack` since the last trim.
+
+    glibc often puts a batch's activations beside the freed ones of the last, and keeps both resident.
+    """
+
+    def __init__(self, slack: int) -> None:
+        self._slack, self._trimmed_to = slack, unreclaimable()
+
+    def __call__(self) -> None:
+        if unreclaimable() > self._trimmed_to + self._slack:
+            trim_heap()
+            self._trimmed_to = unreclaimable()
+
+
 class _HeapInfo(ctypes.Structure):
     _fields_ = (("before", ctypes.c_size_t * 8), ("free", ctypes.c_size_t), ("after", ctypes.c_size_t))
 

@@ -11,9 +11,14 @@ from torch import Tensor, nn
 from nbutils._core.batches import Key, as_batches, is_array, no_values_error, pick
 from nbutils._core.collectives import Group, failing_together, from_each_rank, without_padding
 from nbutils._core.progress import with_progress
+from nbutils._core.sizes import MiB
 from nbutils._core.values import as_tensor
+from nbutils.memory._process import HeapTrimmer
 from nbutils.streaming._all_reduce import all_reduce
 from nbutils.streaming._moments import RunningMoments
+
+# Trimmed pages must be faulted in again, which is not worth it for a model that leaves less behind.
+_HEAP_SLACK = 16 * MiB
 
 
 def channel_mean_std(
@@ -39,7 +44,7 @@ def channel_mean_std(
     with failing_together(group), torch.no_grad(), _evaluating(model):
         if model is not None and not callable(model):
             raise TypeError(f"model must be a module or a function, not {type(model).__name__}")
-        moments = RunningMoments(channel_dim)
+        moments, trim = RunningMoments(channel_dim), HeapTrimmer(_HEAP_SLACK)
         # DistributedDataParallel may synchronise in forward, and the ranks' shards can differ in length.
         model = model.module if isinstance(model, nn.parallel.DistributedDataParallel) else model
         for batch in with_progress(as_batches(without_padding(batches, group)), progress, "mean and std"):
@@ -50,6 +55,8 @@ def channel_mean_std(
                 ndim, device = outputs.ndim, outputs.device
             # Otherwise they would stay alive while the next batch is made.
             del batch, inputs, outputs
+            if model is not None and device.type == "cpu":
+                trim()
     if group is not None:
         moments, ndim = all_reduce(moments, group), max(from_each_rank(ndim, group))
     if not moments.count:

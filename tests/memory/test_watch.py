@@ -1,5 +1,6 @@
 import contextlib
 import copy
+import ctypes
 import gc
 import importlib.util
 import linecache
@@ -13,7 +14,6 @@ import torch
 from support import MiB
 from torch.utils.data import DataLoader
 
-from nbutils.lab.machine import return_freed_memory_at_once
 from nbutils.memory import Watcher, run_capped, watch
 
 FOLDER = str(Path(__file__).parent)
@@ -22,6 +22,7 @@ loops = importlib.util.module_from_spec(spec)
 spec.loader.exec_module(loops)
 
 LIMIT = 512 * MiB
+M_MMAP_THRESHOLD = -3
 
 
 def run_loop(name, steps, steady_heap=False):
@@ -32,7 +33,7 @@ def run_loop(name, steps, steady_heap=False):
 
         sys.path.insert(0, FOLDER)
         if steady_heap:
-            return_freed_memory_at_once()
+            ctypes.CDLL(None).mallopt(M_MMAP_THRESHOLD, 2**17)  # unmap each large block when it is freed
         loop, counter = getattr(importlib.import_module("loops"), name), iter(range(steps))
         out_of_memory = contextlib.suppress(RuntimeError, MemoryError, OSError)
         with warnings.catch_warnings(record=True, action="always") as caught, out_of_memory:

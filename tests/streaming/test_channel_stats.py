@@ -85,3 +85,21 @@ def test_the_peak_is_flat_at_ten_times_the_images():
     few, many = (run_capped(run, count, limit="128MiB") for count in (30, 300))
     assert few.status == many.status == "ok"
     assert many.peak == pytest.approx(few.peak, rel=0.1, abs=16 * MiB)
+
+
+@pytest.mark.linux
+def test_the_holes_that_a_model_leaves_in_the_heap_do_not_pile_up():
+    def run():
+        walls = []
+        torch.empty(30 * MiB, dtype=torch.uint8)  # once this is freed, glibc puts smaller blocks in its heap
+
+        def model(x):
+            # Each is larger than the last, and a wall that is never written keeps the holes apart.
+            activations = torch.ones(MiB + 2**15 * len(walls))
+            walls.append(torch.empty(4 * MiB))
+            return x + activations[0]
+
+        return channel_mean_std([torch.rand(2, 3)] * 40, model)
+
+    outcome = run_capped(run, limit="1GiB")
+    assert outcome.status == "ok" and outcome.peak < 48 * MiB

@@ -2,7 +2,7 @@
 
 import statistics
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import combinations, pairwise
 from typing import NamedTuple
 
@@ -34,6 +34,16 @@ class Look:
     readings: dict[str, Reading]
 
 
+@dataclass
+class _Holders:
+    """What the named holders explain."""
+
+    leaking: list[Culprit] = field(default_factory=list)
+    small: list[Culprit] = field(default_factory=list)  # harmless, unless they pin holes in the heap
+    churn: float = 0  # bytes by which batches merely vary
+    copied: int = 0  # growth a step that exists twice while its holder is rebuilt
+
+
 def forecast(looks: Sequence[Look], steps: int) -> Forecast:
     """Return the forecast for the device that runs out first; the last one read, if none does."""
     if len(looks) < FEWEST_LOOKS:
@@ -44,59 +54,71 @@ def forecast(looks: Sequence[Look], steps: int) -> Forecast:
 
 def _for_device(looks: Sequence[Look], device: str, steps: int) -> Forecast:
     looks = [look for look in looks if device in look.readings]
-    at, now = [look.step for look in looks], looks[-1].readings[device]
-    culprits, small, churn, copied = [], [], 0.0, 0
-    growing = list(_growing_holders(looks, device))
-    resizing = sum(not multiplies for _, _, _, multiplies in growing)
-    for holder, history, rate, multiplies in growing:
-        room = looks[-1].walk.room_left.get(holder)
-        if room is not None and room * history[-1].total < now.limit - now.peak:
-            continue
-        line = _line_of(holder, looks[-1].walk)
-        # One tensor that gets larger may just be a longer batch, unless it is built from its old self.
-        if multiplies or (line and line.stores and (line.joins or resizing == 1)):
-            kind = _kind_of(history)
-            file, number = line[:2] if line else _loop_line(looks[-1].walk)
-            culprit = Culprit(holder.name, file, number, max(1, round(rate)), kind)
-            if rate >= _HOLDER_FLOOR or kind == "graph":
-                culprits.append(culprit)
-                copied += 0 if multiplies else round(rate)  # while it is rebuilt, it exists twice
-            elif kind != "other":
-                small.append(culprit)
-        else:
-            churn += history[-1].total - history[0].total
-    churn = max(churn, _churn(looks, device))
-
-    used = [look.readings[device].used for look in looks]
-    attributed = sum(culprit.bytes_per_step for culprit in culprits)
-    rest = _unattributed_rate(looks, device, strict=not culprits)
-    floor = max(_UNATTRIBUTED_FLOOR, 0.05 * attributed)
-    # Batches of new shapes grow the heap and the kernel caches for a while, by many times their own size.
-    bar = max(floor, MiB, 2 * churn) if churn > _HOLDER_FLOOR else floor
-    # A heap can take a whole study to settle, so holes need a cause, or must grow without a pause.
-    in_use = _unattributed_rate(looks, device, strict=True, less_holes=True)
-    unheld = [size - look.walk.totals[device] for size, look in zip(used, looks, strict=True)]
-    unceasing = all(later - earlier > bar for earlier, later in pairwise(unheld[1:]))
-    if rest >= bar and (culprits or small or in_use >= bar or unceasing):
-        culprits += [] if culprits else small
-        culprits.append(Culprit(UNATTRIBUTED, *_loop_line(looks[-1].walk), round(rest), "other"))
-    # The named ones first: holes in the heap are a side effect of the holder that causes them.
-    culprits.sort(key=lambda culprit: (culprit.holder == UNATTRIBUTED, -culprit.bytes_per_step))
+    holders = _judge_holders(looks, device)
+    unattributed, settled = _judge_the_rest(looks, device, holders)
+    culprits = sorted(holders.leaking, key=lambda culprit: -culprit.bytes_per_step)
+    if unattributed:
+        # The named ones first: holes in the heap are a side effect of the holder that causes them.
+        culprits = culprits or sorted(holders.small, key=lambda culprit: -culprit.bytes_per_step)
+        culprits.append(Culprit(UNATTRIBUTED, *_loop_line(looks[-1].walk), unattributed, "other"))
     rate = sum(culprit.bytes_per_step for culprit in culprits)
-    # The high-water mark includes a step's own working memory, if it is this loop that has been raising it.
-    rising = now.peak > looks[len(looks) // 2 - 1].readings[device].peak
-    reached = now.peak if rising else now.used
     return Forecast(
         leaking=bool(culprits),
         bytes_per_step=rate,
-        failing_step=at[-1] + max(0, now.limit - reached) // (rate + copied) + 1 if culprits else None,
+        failing_step=_failing_step(looks, device, rate + holders.copied) if culprits else None,
         culprits=culprits,
         steps=steps,
-        limit=now.limit,
+        limit=looks[-1].readings[device].limit,
         device=device,
-        timeline=list(zip(at, used, strict=True)),
-        conclusive=bool(culprits) or (rest < floor and looks[-1].walk.complete),
+        timeline=[(look.step, look.readings[device].used) for look in looks],
+        conclusive=bool(culprits) or (settled and looks[-1].walk.complete),
     )
+
+
+def _judge_holders(looks: Sequence[Look], device: str) -> _Holders:
+    holders, walk, now = _Holders(), looks[-1].walk, looks[-1].readings[device]
+    growing = list(_growing_holders(looks, device))
+    resizing = sum(not multiplies for _, _, _, multiplies in growing)
+    for holder, history, rate, multiplies in growing:
+        room = walk.room_left.get(holder)
+        if room is not None and room * history[-1].total < now.limit - now.peak:
+            continue
+        line = _line_of(holder, walk)
+        # One tensor that gets larger may just be a longer batch, unless it is built from its old self.
+        if multiplies or (line and line.stores and (line.joins or resizing == 1)):
+            kind = _kind_of(history)
+            file, number = line[:2] if line else _loop_line(walk)
+            culprit = Culprit(holder.name, file, number, max(1, round(rate)), kind)
+            if rate >= _HOLDER_FLOOR or kind == "graph":
+                holders.leaking.append(culprit)
+                holders.copied += 0 if multiplies else round(rate)
+            elif kind != "other":
+                holders.small.append(culprit)
+        else:
+            holders.churn += history[-1].total - history[0].total
+    holders.churn = max(holders.churn, _churn(looks, device))
+    return holders
+
+
+def _judge_the_rest(looks: Sequence[Look], device: str, holders: _Holders) -> tuple[int, bool]:
+    """Return the bytes a step that leak beyond any holder, and whether that memory is plainly not growing."""
+    rate = _unattributed_rate(looks, device, strict=not holders.leaking)
+    floor = max(_UNATTRIBUTED_FLOOR, 0.05 * sum(culprit.bytes_per_step for culprit in holders.leaking))
+    # Batches of new shapes grow the heap and the kernel caches for a while, by many times their own size.
+    bar = max(floor, MiB, 2 * holders.churn) if holders.churn > _HOLDER_FLOOR else floor
+    # A heap can take a whole study to settle, so holes need a cause, or must grow without a pause.
+    in_use = _unattributed_rate(looks, device, strict=True, less_holes=True)
+    unheld = [look.readings[device].used - look.walk.totals[device] for look in looks]
+    unceasing = all(later - earlier > bar for earlier, later in pairwise(unheld[1:]))
+    leaks = rate >= bar and (holders.leaking or holders.small or in_use >= bar or unceasing)
+    return round(rate) if leaks else 0, rate < floor
+
+
+def _failing_step(looks: Sequence[Look], device: str, rate: int) -> int:
+    now = looks[-1].readings[device]
+    # The high-water mark includes a step's own working memory, if it is this loop that has been raising it.
+    rising = now.peak > looks[len(looks) // 2 - 1].readings[device].peak
+    return looks[-1].step + max(0, now.limit - (now.peak if rising else now.used)) // rate + 1
 
 
 def _growing_holders(looks: Sequence[Look], device: str) -> Iterator[tuple[Holder, list[Held], float, bool]]:
