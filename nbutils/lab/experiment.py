@@ -20,6 +20,7 @@ from nbutils.lab import plots, tables
 from nbutils.lab.folders import OUTPUT_VARIABLE, new_run_folder
 from nbutils.lab.parameters import Parameter, parse_cell, unknown_name
 from nbutils.memory import Outcome, run_capped
+from nbutils.memory._sandbox.capped import NEAR_THE_CAP
 
 
 def start(name: str, quick: Mapping[str, Any]) -> "Run":
@@ -100,7 +101,7 @@ class Run:
         self.record(
             experiment, method, status=outcome.status, peak_bytes=outcome.peak, seconds=outcome.seconds
         )
-        if outcome.status not in ("ok", "oom", "killed"):
+        if outcome.status not in ("ok", "oom", "killed") and NEAR_THE_CAP not in str(outcome.error):
             raise RuntimeError(f"{method} ended as {outcome.status!r}:\n{outcome.traceback or outcome.error}")
         return outcome
 

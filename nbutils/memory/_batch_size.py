@@ -14,6 +14,9 @@ from nbutils.memory._info import release, usable_memory
 from nbutils.memory._tracking import track_memory
 
 _SHARE_OF_AVAILABLE = 0.8
+# A larger batch's tensors do not fit the holes that smaller ones left. Counting on them runs into the resource
+# limit, and oneDNN does not survive that.
+_SHARE_OF_HOLES_FOR_LARGER = 0.5
 
 
 class Growth:
@@ -24,11 +27,16 @@ class Growth:
         self.peaks: dict[int, int] = {}
         self._budget = None if budget is None else positive_size(budget, "budget")
 
-    def budget(self) -> int:
-        return self._budget or int(_SHARE_OF_AVAILABLE * usable_memory(self.device))
+    def budget(self, share_of_holes: float = 1) -> int:
+        return self._budget or int(_SHARE_OF_AVAILABLE * usable_memory(self.device, share_of_holes))
 
     def largest_that_fits(self) -> int:
-        budget = self.budget()
+        fitting, largest_run = self._largest_within(self.budget()), max(self.peaks)
+        if fitting <= largest_run:
+            return fitting
+        return max(largest_run, self._largest_within(self.budget(_SHARE_OF_HOLES_FOR_LARGER)))
+
+    def _largest_within(self, budget: int) -> int:
         size = max((size for size, peak in self.peaks.items() if peak <= budget), default=min(self.peaks))
         peak = self.peaks[size]
         # Against a much smaller size, since the difference between neighbours is mostly noise.
@@ -38,7 +46,9 @@ class Growth:
             safe = peak <= budget and peak * (size + 1) <= size * usable_memory(self.device)
             return max(size + safe, size * budget // max(1, peak))
         per_row = (peak - self.peaks[smaller]) / (size - smaller)
-        return size + int((budget - peak) / per_row) if per_row > 0 else sys.maxsize
+        predicted = size + int((budget - peak) / per_row) if per_row > 0 else sys.maxsize
+        # The budget can shrink, and a larger size that was measured over it outranks the line.
+        return min([predicted, *(other - 1 for other in self.peaks if other > size)])
 
 
 def smallest_failed(size: int, error: BaseException) -> torch.OutOfMemoryError:

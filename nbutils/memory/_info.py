@@ -76,10 +76,11 @@ def available_memory(device: Device = None) -> int:
     return memory_info(device).available
 
 
-def usable_memory(device: Device) -> int:
-    """Return what is available, plus the freed heap that a resource limit still counts as used."""
+def usable_memory(device: Device, share_of_holes: float = 1) -> int:
+    """Return what is available, plus a share of the freed heap that a resource limit still counts as used."""
     info = memory_info(device)
-    return min(info.total, info.available + (free_heap() if info.limited_by.startswith("RLIMIT") else 0))
+    holes = free_heap() if info.limited_by.startswith("RLIMIT") else 0
+    return min(info.total, info.available + int(share_of_holes * holes))
 
 
 def probe_memory(device: Device = None) -> int:

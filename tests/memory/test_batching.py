@@ -10,6 +10,7 @@ import torch
 from support import MiB
 
 from nbutils.memory import available_memory, find_batch_size, is_oom, map_batches, probe_memory, run_capped
+from nbutils.memory._batch_size import Growth
 
 
 class FailsAbove:
@@ -66,6 +67,30 @@ def test_sizes_predicted_to_pass_the_budget_are_never_tried(fixed, expected):
         return find_batch_size(step, max_size=10**6, budget="100MiB"), max(sizes)
 
     assert run_capped(search, limit="512MiB").value == (expected, expected)
+
+
+@pytest.mark.linux
+def test_a_search_does_not_count_on_holes_that_its_tensors_cannot_use():
+    def search():
+        torch.empty(2 * MiB, dtype=torch.uint8)  # once this is freed, glibc puts smaller blocks in its heap
+        blocks, refused = [torch.empty(size, dtype=torch.uint8) for size in [MiB, 2**16] * 140], []
+        del blocks[::2]
+
+        def step(size):
+            refused.append(size)
+            torch.ones((40 + 8 * size) * MiB, dtype=torch.uint8)
+            refused.pop()
+
+        return find_batch_size(step, max_size=1000), refused
+
+    best, refused = run_capped(search, limit="512MiB").value
+    assert best >= 30 and refused == []
+
+
+def test_a_size_measured_over_the_budget_outranks_the_line():
+    growth = Growth(300, "cpu")
+    growth.peaks = {8: 140, 16: 220, 21: 310}
+    assert growth.largest_that_fits() == 20
 
 
 @pytest.mark.linux

@@ -26,6 +26,8 @@ Status = Literal["ok", "oom", "killed", "error", "crashed", "timeout"]
 # What loading the call and sending its result back may add to the time-out.
 _TRANSFER_SECONDS = 120
 
+NEAR_THE_CAP = "It was near its cap, and native code that is refused memory can crash instead of raising."
+
 
 @dataclass(frozen=True, repr=False)
 class Outcome:
@@ -108,6 +110,8 @@ def _supervise(job: Job, limit: int, timeout: float, on_device: bool) -> Outcome
     finished: Finished | None = job.read("finished") if job.has("finished") else None
     if stopped or finished is None or (finished.status == "ok" and not job.has("value")):
         status, error = stopped or _describe_death(code, job)
+        if status == "crashed" and watchdog.peak > 0.75 * limit:
+            error += f" {NEAR_THE_CAP}"
         return Outcome(status, None, error, watchdog.peak, watchdog.seconds, points)
     value = job.read("value") if finished.status == "ok" else None
     peak = max(finished.peak, watchdog.peak)
