@@ -21,6 +21,7 @@ from nbutils.lab.folders import OUTPUT_VARIABLE, new_run_folder
 from nbutils.lab.parameters import Parameter, parse_cell, unknown_name
 from nbutils.memory import Outcome, run_capped
 from nbutils.memory._sandbox.capped import NEAR_THE_CAP
+from nbutils.memory._sandbox.launcher import start_server_early
 
 
 def start(name: str, quick: Mapping[str, Any]) -> "Run":
@@ -37,6 +38,7 @@ def start(name: str, quick: Mapping[str, Any]) -> "Run":
         namespace[parameter.name] = parameter.convert(namespace[parameter.name])
     if namespace["quick"]:
         namespace.update({key: value for key, value in quick.items() if key not in injected})
+    start_server_early()
     plots.use_theme()
     return Run(name, os.environ.get(OUTPUT_VARIABLE) or namespace["output_dir"], namespace["device"])
 

@@ -14,8 +14,8 @@ from nbutils.memory._info import release, usable_memory
 from nbutils.memory._tracking import track_memory
 
 _SHARE_OF_AVAILABLE = 0.8
-# A larger batch's tensors do not fit the holes that smaller ones left. Counting on them runs into the resource
-# limit, and oneDNN does not survive that.
+# A larger batch's tensors fit only some of the holes that smaller ones left. Counting on all of them runs
+# into the resource limit, and oneDNN does not survive that.
 _SHARE_OF_HOLES_FOR_LARGER = 0.5
 
 

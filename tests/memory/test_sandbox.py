@@ -100,7 +100,18 @@ def test_the_watchdog_stops_shared_memory():
 def test_other_endings(fn, status, text):
     outcome = run_capped(fn, limit="64MiB")
     assert (outcome.status, outcome.value) == (status, None)
-    assert text in outcome.error
+    assert text in outcome.error and "near its cap" not in outcome.error
+
+
+@pytest.mark.linux
+def test_a_crash_near_the_cap_says_so():
+    def crash():
+        _held = torch.ones(56 * MiB, dtype=torch.uint8)
+        time.sleep(0.5)  # for the watchdog to see it
+        os.kill(os.getpid(), signal.SIGSEGV)
+
+    outcome = run_capped(crash, limit="64MiB")
+    assert outcome.status == "crashed" and "near its cap" in outcome.error
 
 
 @pytest.mark.parametrize(("wait", "status"), [(0, "ok"), (100, "timeout")])

@@ -91,6 +91,12 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_idle.clear)
 
 
+def start_server_early() -> None:
+    """Let a server load in the background, so that the first job waits less."""
+    if FORKING and not _idle:
+        _idle.append(Server())
+
+
 def kill_tree(pid: int) -> None:
     with contextlib.suppress(psutil.Error):
         root = psutil.Process(pid)
