@@ -19,7 +19,14 @@ from nbutils._core.collectives import (
 from nbutils._core.progress import with_progress
 from nbutils._core.sizes import Size, format_size, positive_size
 from nbutils.active._joint import JointLabels
-from nbutils.active._pool import as_pool, block_values, checked_blocks, float64_empty, mean_entropy, tolerance
+from nbutils.active._pool import (
+    as_pool,
+    cached_values,
+    checked_blocks,
+    float64_empty,
+    mean_entropy,
+    tolerance,
+)
 
 # Equal points can differ by rounding, depending on where in a block they fall.
 _TIE = 1e-12
@@ -144,4 +151,4 @@ def _values_per_block(pool: Tensor, num_picks: int, num_samples: int, budget: in
             f"a budget of {format_size(budget)} is too small: {outcomes:,} outcomes of {samples} posterior "
             f"samples need {format_size(for_outcomes + smallest_block)}. Raise it, or lower num_samples"
         )
-    return min(block_values(pool), (budget - for_outcomes) // (8 * 12))
+    return min(cached_values(pool), (budget - for_outcomes) // (8 * 12))

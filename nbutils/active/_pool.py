@@ -12,8 +12,13 @@ from nbutils._core.values import as_tensor
 
 
 def block_values(x: Tensor) -> int:
-    """On the CPU, two float64 blocks should stay in the cache."""
-    return 2**17 if x.device.type == "cpu" else 2**23
+    """Enough that starting a score's dozen operations costs little beside running them."""
+    return 2**19 if x.device.type == "cpu" else 2**23
+
+
+def cached_values(x: Tensor) -> int:
+    """BatchBALD passes over a block many times, so on the CPU it should stay in the cache."""
+    return 2**17 if x.device.type == "cpu" else block_values(x)
 
 
 def tolerance(dtype: torch.dtype) -> float:
