@@ -133,8 +133,10 @@ def peaks(table: pd.DataFrame, limit: Size, xlabel: str) -> Figure:
     figure, axes = plt.subplots()
     # A refused request leaves no peak to measure: all that is known is that it needed more than the cap.
     table = table.assign(peak=table["peak_bytes"].where(table["status"] == "ok", parse_size(limit)) / MiB)
-    sns.lineplot(table, x="size", y="peak", marker="o", ax=axes, **by_method(table))
-    died = table[table["status"] != "ok"]
+    died, line = table[table["status"] != "ok"], {"x": "size", "y": "peak", "ax": axes, **by_method(table)}
+    # Dotted on the way to a cross, where the slope is not a measurement.
+    sns.lineplot(table, linestyle=":", legend=False, **line)
+    sns.lineplot(table.assign(peak=table["peak"].where(table["status"] == "ok")), marker="o", **line)
     if len(died):
         colours = [colour(method) for method in died["method"]]
         axes.scatter(died["size"], died["peak"], marker="X", s=130, c=colours, zorder=3, label="needed more")
@@ -150,7 +152,8 @@ def bulk_histogram(axes: Axes, result: Histogram) -> None:
     wide = np.diff(edges) > 10 * np.median(np.diff(edges))
     first, last = int(wide[0]), len(counts) - int(wide[-1])
     axes.stairs(counts[first:last], edges[first : last + 1], fill=True, color=BLUE)
-    for end, x, side, text in ((0, 0, "left", "← {} down to {:.3g}"), (-1, 1, "right", "{} up to {:.3g} →")):
+    ends = (0, 0, "left", "← {} more, down to {:.3g}"), (-1, 1, "right", "{} more, up to {:.3g} →")
+    for end, x, side, text in ends:
         if wide[end]:
             axes.text(
                 x, 0.98, text.format(counts[end], edges[end]), ha=side, va="top", transform=axes.transAxes
