@@ -37,4 +37,6 @@ env: $(READY)
 
 $(READY): environment.yml pyproject.toml
 	@ENV_TOOL="$(ENV_TOOL)" TORCH="$(TORCH)" sh scripts/build-env.sh "$(ENV)"
+	@echo "Compiling the kernels"
+	@$(BIN)/python -c "from nbutils.streaming._kernels import load_all; load_all()"
 	@touch $@
