@@ -11,12 +11,15 @@ from typing import Any, NoReturn, Self
 import numpy as np
 import torch
 
-from nbutils._core.sizes import Size, positive_size
+from nbutils._core.sizes import MiB, Size, positive_size
 from nbutils.logs import _shards as shards
 from nbutils.logs._columns import Column, Schema, Spec, joined, schema_of, selected
 from nbutils.logs._records import Fields, RecordReader
 from nbutils.logs._rows import Rows
 from nbutils.logs._store import Store, row_bytes
+from nbutils.memory._process import trim_heap
+
+_WORTH_TRIMMING = 4 * MiB
 
 _open_logs: "weakref.WeakSet[DiskLog]" = weakref.WeakSet()
 
@@ -106,8 +109,12 @@ class DiskLog:
         if self._buffer.size and self._schema:
             columns = self._buffer.read(np.arange(self._buffer.size))
             shards.write_shard(self.path, self._flushed, len(self), columns, self._schema)
+            copied = self._buffer.size * row_bytes(self._buffer.schema)
             self._flushed, self._buffer.size = len(self), 0
             self._buffer.widen({})
+            del columns
+            if copied >= _WORTH_TRIMMING:  # glibc may put the next copy beside this one, and keep both
+                trim_heap()
 
     def close(self) -> None:
         """Flush, and let another writer in. If the flush fails, the log stays open so that you can retry."""

@@ -185,7 +185,7 @@ def test_memory_stays_near_the_buffer(tmp_path):
             for _ in range(100):
                 log.append(x)
 
-    assert run_capped(write, torch.ones(8, 2**16), limit="128MiB").peak < 60 * MiB
+    assert run_capped(write, torch.ones(8, 2**16), limit="128MiB").peak < 40 * MiB
 
 
 @pytest.mark.parametrize("stored", ["disk_log_v1", "bounded_log_v1.pt"])
