@@ -45,6 +45,18 @@ def count_first_digit(bits: np.ndarray, table: np.ndarray) -> None:
 
 
 @kernel()
+def _find_marks(marks: np.ndarray, n: int, out: np.ndarray) -> int:
+    """List the ones among the first `n` marks, and return their number. Zeros are skipped in eights."""
+    words, found = marks.view(np.uint64), 0
+    for word in range((n + 7) // 8):
+        if words[word]:
+            for i in range(8 * word, min(8 * word + 8, n)):  # without a branch, which would be mispredicted
+                out[found] = i
+                found += marks[i]
+    return found
+
+
+@kernel()
 def count_next_digit(
     bits: np.ndarray, prefixes: np.ndarray, before: np.ndarray, unknown: int, digit: int, table: np.ndarray
 ) -> None:
@@ -53,13 +65,15 @@ def count_next_digit(
     `before[d]` is the number of prefixes whose first 16 bits are below d.
     """
     digits, hits, after = np.empty(_RUN, np.uint16), np.empty(_RUN, np.uint16), before[1:]
+    wanted, marks = np.empty(after.size, np.uint8), np.zeros(_RUN, np.uint8)
+    for first in range(after.size):
+        wanted[first] = before[first] != after[first]
     for start in range(0, bits.size, _RUN):
-        run, found = bits[start : start + _RUN], np.uint64(0)
+        run = bits[start : start + _RUN]
         _first_digits(run, digits)
-        for i in range(run.size):  # without a branch, which would often be mispredicted
-            hits[found] = i
-            found += np.uint64(before[digits[i]] != after[digits[i]])
-        for i in hits[:found]:
+        for i in range(run.size):
+            marks[i] = wanted[digits[i]]
+        for i in hits[: _find_marks(marks, run.size, hits)]:
             left, right = before[digits[i]], after[digits[i]]
             key = _key(run[i], 8 * bits.itemsize)
             while right - left > 1:
